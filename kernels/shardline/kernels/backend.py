@@ -1,0 +1,200 @@
+"""The ops that a model is written in. `reference.py` spells out what each one computes.
+
+Ops are as coarse as the fused kernels and never wait for the device. A back end chooses its own
+activation formats, and its kernels by the number of rows.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from shardline.kernels.batch import Batch, Floats, Outputs
+from shardline.kernels.weight import Weight
+
+# Each back end has its own types for these, and the model only passes them around.
+Tensor: TypeAlias = Any  # activations, [rows, width]
+Matrix: TypeAlias = Any  # a loaded Weight
+Vector: TypeAlias = Any  # loaded float32 values
+Pages: TypeAlias = Any  # one layer's keys and values, for all pages
+Slots: TypeAlias = Any  # one layer's float32 state, for all slots
+Routes: TypeAlias = Any  # the experts chosen for each row, and their weights
+
+
+class Frame(Protocol):
+    """A Batch in device memory. Its tensors may have padding rows past the batch's own."""
+
+    @property
+    def batch(self) -> Batch: ...
+
+    @property
+    def hidden(self) -> Tensor:
+        """The float32 residual stream. It is all that outlives `release`."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm over as many values as `gain` has."""
+
+    gain: Vector
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns the first 2 * `pairs` values of a head: pair i by position * frequencies[i]."""
+
+    frequencies: Vector
+    pairs: int
+    adjacent: bool  # pair i is (2i, 2i + 1) rather than (i, i + pairs)
+    magnitude: float  # multiplies the turned values
+
+
+@dataclass(frozen=True)
+class Router:
+    """Scores experts by softmax or sigmoid, and takes the best `used` by score + bias."""
+
+    used: int
+    sigmoid: bool
+    bias: Vector | None
+    normalize: bool  # the chosen scores are divided by their sum
+    scale: float
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Gated DeltaNet's constants. Value head j uses key head j % key_heads."""
+
+    key_heads: int
+    value_heads: int
+    size: int  # of every head; the state is [value_heads, size, size]
+    decay_rate: Vector
+    decay_bias: Vector
+    epsilon: float
+
+
+class Backend(Protocol):
+    """One device. It is built from `Limits` and the width of the residual stream."""
+
+    # Loading
+
+    def matrix(self, weight: Weight) -> Matrix:
+        """Load a weight that products read, and that `embed` may read too."""
+
+    def table(self, weight: Weight) -> Matrix:
+        """Load a weight that only `embed` reads."""
+
+    def vector(self, values: Floats) -> Vector: ...
+
+    def pages(self, heads: int, key_width: int, value_width: int, latent: bool) -> Pages:
+        """A `latent` cache stores keys only: a value is the first `value_width` of its key."""
+
+    def slots(self, floats: int) -> Slots: ...
+
+    def prepare(self, forward: Callable[[Frame], None], progress: Callable[[], None]) -> None:
+        """Compile and record whatever `run` would otherwise do on first use."""
+
+    def memory_bytes(self) -> int:
+        """What the back end holds now. Cheap, and safe to call from any thread."""
+
+    # A step. Calls come from one thread. Any thread may call the functions that they return, which
+    # wait for the device; those stay valid while later steps run.
+
+    def upload(self, batch: Batch) -> Frame:
+        """Begin a step, and make its slot copies in all `Slots`."""
+
+    def write(self, frame: Frame, hidden: Floats) -> None:
+        """Set the residual stream from host memory."""
+
+    def run(self, frame: Frame, forward: Callable[[Frame], None]) -> None:
+        """Have the effect of `forward(frame)`, which is always the same function.
+
+        The back end may replay ops that it recorded for an earlier frame, so `forward` may branch
+        on one thing only: whether the batch has outputs.
+        """
+
+    def read(self, frame: Frame, norm: Norm | None = None) -> Callable[[], Floats]:
+        """Copy the batch's rows of the residual stream to the host, normed if asked."""
+
+    def outputs(self, frame: Frame) -> Callable[[], Outputs]:
+        """Copy what `sample` chose to the host. With no outputs, this just waits for the step."""
+
+    # Ops
+
+    def release(self) -> None:
+        """Let later ops reuse the memory of every tensor but the residual stream."""
+
+    def embed(self, frame: Frame, table: Matrix) -> None:
+        """Set the residual stream to the tokens' rows."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """`x` is the residual stream or a result of `linear`. The result feeds products only."""
+
+    def norm_outputs(self, frame: Frame, norm: Norm) -> Tensor:
+        """`norm` of the residual rows that the batch's outputs name."""
+
+    def linear(
+        self, x: Tensor, matrices: Sequence[Matrix], biases: Sequence[Vector] | None = None
+    ) -> list[Tensor]:
+        """One product per matrix, for up to four matrices of any types."""
+
+    def add_linear(
+        self, frame: Frame, x: Tensor, matrix: Matrix, gate: Tensor | None = None
+    ) -> None:
+        """Add a product to the residual stream, each row times sigmoid of its one `gate` value."""
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        """silu(gate x) * up x. The result feeds `add_linear` only."""
+
+    def head_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Multiply head h of `x` by group h of `matrix`."""
+
+    def rope_store(
+        self,
+        frame: Frame,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rope: Rope,
+        pages: Pages,
+    ) -> Tensor:
+        """Norm and turn each head of q and k, cache k and v, and return queries for `attend`."""
+
+    def latent_store(
+        self,
+        frame: Frame,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        norm: Norm,
+        rope: Rope,
+        pages: Pages,
+    ) -> Tensor:
+        """Cache [norm(latent) | turned k_rope]; return [q_latent | turned q_rope] per head."""
+
+    def attend(
+        self, frame: Frame, q: Tensor, pages: Pages, scale: float, gate: Tensor | None = None
+    ) -> Tensor:
+        """Causal attention, times sigmoid(gate). The result feeds products only."""
+
+    def conv(self, frame: Frame, x: Tensor, taps: Vector, slots: Slots) -> Tensor:
+        """silu of a causal depthwise convolution. `taps` is [width of x, 4], oldest first."""
+
+    def delta_rule(
+        self, frame: Frame, qkv: Tensor, beta: Tensor, alpha: Tensor, rule: DeltaRule, slots: Slots
+    ) -> Tensor:
+        """Advance each sequence's state over its rows, and return what the queries read."""
+
+    def gated_norm(self, x: Tensor, norm: Norm, gate: Tensor) -> Tensor:
+        """norm of each head of x, times silu(gate). The result feeds `add_linear` only."""
+
+    def route(self, frame: Frame, logits: Tensor, router: Router) -> Routes: ...
+
+    def add_experts(
+        self, frame: Frame, x: Tensor, routes: Routes, gate: Matrix, up: Matrix, down: Matrix
+    ) -> None:
+        """Add the weighted sum of each row's gated feed-forward experts to the residual stream."""
+
+    def sample(self, frame: Frame, logits: Tensor) -> None:
+        """Choose a token for each of the batch's outputs, as `batch.OUTPUT` describes."""

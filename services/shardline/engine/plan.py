@@ -1,0 +1,40 @@
+"""Where a model's layers run, and how much each replica holds."""
+
+from dataclasses import dataclass
+
+from shardline.kernels.batch import Limits
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    """One stage: a range of layers on one device."""
+
+    device: str  # "CPU" or "CUDA0", numbered as on its node
+    # The first stage also embeds, and the last also holds the output head. The range may be empty
+    # on those two, as with `-ngl 1`.
+    layers: range
+    memory_bytes: int  # expected, with the KV pool full
+    threads: int = 1
+    node: str | None = None  # Ray's node id; None is this machine
+    gpu_uuid: str | None = None
+
+
+@dataclass(frozen=True)
+class ReplicaPlan:
+    """One pipeline and the sizes that its scheduler works within."""
+
+    stages: tuple[StagePlan, ...]
+    limits: Limits
+    max_running: int  # `-np`; slots past this many hold snapshots of recurrent state
+    recurrent: bool  # whether slots hold state, so that a prefix hit needs a snapshot
+
+
+@dataclass(frozen=True)
+class Plan:
+    replicas: tuple[ReplicaPlan, ...]
+    notes: tuple[str, ...] = ()  # for the log: skipped GPUs, a spill to the CPU
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a request may have on any replica."""
+        return min(replica.limits.context for replica in self.replicas)

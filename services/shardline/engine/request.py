@@ -1,0 +1,65 @@
+"""What the gateway asks of an engine, and what it gets back."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """Defaults are llama-server's. `kernels.batch.OUTPUT` gives the order and the meaning."""
+
+    seed: int = 0  # 32 bits; the gateway draws one when the client gives none
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repeat_last_n: int = 64  # tokens that the penalties look back on, prompt included; -1 is all
+    logit_bias: dict[int, float] = {}  # -inf bans a token
+
+
+class Constraint(msgspec.Struct, frozen=True):
+    """An llguidance grammar that is known to compile."""
+
+    grammar: str
+    # The grammar binds only after the reply has produced this token, which ends its thinking.
+    after_token: int | None = None
+
+
+class Request(msgspec.Struct, frozen=True):
+    """One sequence to generate or embed. It fits the context and its ids are in the vocabulary."""
+
+    prompt: list[int]
+    max_tokens: int  # 0 computes the prompt only
+    sampling: Sampling = Sampling()
+    stop_tokens: list[int] = []  # each ends the reply, and is its last token
+    constraint: Constraint | None = None
+    num_logprobs: int | None = None  # alternatives to report with each token
+    score_prompt: bool = False  # report the log-probabilities of prompt[1:] too
+    pooling: Literal["mean", "last"] | None = None  # return an embedding; max_tokens is 0
+    cache_prompt: bool = True  # whether cached pages may stand in for the prompt's start
+    cache_scope: bytes = b""  # requests share cached pages only within one scope
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
+    """The model's own log-probabilities, before any bias, mask or sampler."""
+
+    chosen: float
+    top_tokens: list[int]  # most likely first
+    top_logprobs: list[float]
+
+
+class Update(msgspec.Struct, omit_defaults=True):
+    """News of one request. Lists continue those of earlier updates, also across a replay."""
+
+    tokens: list[int] = []
+    logprobs: list[TokenLogprobs] = []  # one per token, if asked for
+    prompt_logprobs: list[TokenLogprobs] = []  # all come before or with the first token
+    embedding: list[float] | None = None  # pooled, not normalized
+    # Once, with or before the first token: prompt tokens taken from the cache, and the wait.
+    cached_tokens: int | None = None
+    queue_seconds: float | None = None
+    finish: Literal["stop", "length", "error"] | None = None  # set on the last update only
+    error: str | None = None

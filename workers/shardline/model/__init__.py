@@ -1,0 +1,1 @@
+"""Model files and the one model definition that runs every family."""
