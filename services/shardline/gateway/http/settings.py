@@ -1,0 +1,33 @@
+"""What an operator can choose about the API."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardline.engine.request import Sampling
+
+Pooling = Literal["mean", "last"]
+ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
+
+
+@dataclass(frozen=True)
+class ApiSettings:
+    aliases: tuple[str, ...] = ()  # the first is the model's name; without one, the file's name
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # none leaves every route open
+    public_metrics: bool = False  # whether /metrics answers without a key
+    api_prefix: str = ""  # such as "/llm"
+    slots: bool = True  # whether /slots answers
+
+    # Defaults for what a request leaves out.
+    sampling: Sampling = field(default_factory=Sampling)  # but for its seed
+    seed: int | None = None  # None draws one for each request
+    max_tokens: int | None = None
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    pooling: Pooling | None = None  # None takes the file's, or else "mean"
+
+    chat_template: str | None = None  # Jinja text or "chatml"; None takes the file's
+    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    reasoning: bool | None = None  # the template's `enable_thinking`; None leaves it on
+    reasoning_format: ReasoningFormat = "auto"
+    reasoning_budget: int = -1  # tokens of thinking; -1 is no limit

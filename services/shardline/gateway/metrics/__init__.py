@@ -1,0 +1,1 @@
+"""What operators watch: Prometheus series and logs."""
