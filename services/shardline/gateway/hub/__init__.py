@@ -1,0 +1,1 @@
+"""Turns `-hf user/repo[:quant]` into a local GGUF file."""
