@@ -1,0 +1,1 @@
+"""The specification of every op, in slow NumPy. Only tests use it."""

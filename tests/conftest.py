@@ -1,0 +1,33 @@
+"""What tests need from outside the project. Each skips with a reason where it is absent."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not any(Path("/dev").glob("nvidia[0-9]*")):
+            pytest.skip("needs an NVIDIA GPU")
+        if find_spec("cupy") is None:
+            pytest.skip("needs the cuda12 or cuda13 extra")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder that holds `conformance/`."""
+    path = Path(os.environ.get("SHARDLINE_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (path / "conformance").is_dir():
+        pytest.skip("needs the conformance set: SHARDLINE_SHARED names the folder that holds it")
+    return path
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder of llama.cpp's programs, which serve as the oracle."""
+    folder = os.environ.get("SHARDLINE_LLAMA_CPP")
+    if not folder:
+        pytest.skip("needs llama.cpp: SHARDLINE_LLAMA_CPP names the folder of llama-server")
+    return Path(folder)

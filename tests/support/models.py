@@ -1,0 +1,57 @@
+"""Tiny random models of every family."""
+
+from dataclasses import replace
+
+import numpy as np
+from gguf import GGMLQuantizationType as Q
+
+from benchmarks import synth_gguf
+from benchmarks.synth_gguf import Shape
+from shardline.kernels.weight import Weight
+
+_DENSE = Shape("llama", 4, 256, 4, 2, 64, 512, 512, 1e4, context=4096)
+_EXPERTS = replace(_DENSE, head_size=128, experts=8, experts_used=3, expert_ffn=64)
+_HYBRID = {"heads": 2, "kv_heads": 1, "head_size": 256, "delta_heads": (2, 4)}
+TINY = {
+    "llama": _DENSE,
+    "qwen2": replace(_DENSE, arch="qwen2", tied=True),
+    "qwen3": replace(_DENSE, arch="qwen3", head_size=128),
+    "qwen3moe": replace(_EXPERTS, arch="qwen3moe"),
+    "qwen3vlmoe": replace(_EXPERTS, arch="qwen3vlmoe"),
+    "deepseek2": replace(_EXPERTS, arch="deepseek2", kv_heads=1, head_size=256, query_rank=256),
+    "qwen35": replace(_DENSE, arch="qwen35", **_HYBRID),
+    "qwen35moe": replace(_EXPERTS, arch="qwen35moe", **_HYBRID),
+}
+
+
+def write_model(
+    path, architecture="llama", *, kind=None, seed=0, metadata=None, edit=None, **shape
+):
+    """Write a model whose vocabulary is bytes and filler words, and return its path.
+
+    `kind` is one type for all matrices (default: Q4_K_M's mix). `shape` overrides `Shape` fields
+    and `metadata` any key, or with None removes it. `edit` may change the dict of tensors, which
+    maps names to (row-major shape, type, bytes in rows).
+    """
+    tiny, rng = replace(TINY[architecture], **shape), np.random.default_rng(seed)
+    tensors = {
+        spec[0]: (*spec[1:], synth_gguf.random_tensor(spec, rng))
+        for spec in synth_gguf.tensors(tiny, kind)
+    }
+    if edit:
+        edit(tensors)
+    values = synth_gguf.metadata(tiny) | (metadata or {})
+    synth_gguf.write_gguf(
+        path,
+        values.pop("general.architecture", architecture),
+        {key: value for key, value in values.items() if value is not None},
+        [(name, size, type_) for name, (size, type_, _) in tensors.items()],
+        lambda spec: tensors[spec[0]][2],
+    )
+    return path
+
+
+def random_weight(kind: Q, shape, seed=0):
+    """A matrix, or a stack of them, of valid random blocks with unit gain."""
+    rng = np.random.default_rng(seed)
+    return Weight("random", kind, synth_gguf.random_rows(shape, kind, shape[-1] ** -0.5, rng))

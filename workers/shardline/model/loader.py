@@ -1,0 +1,39 @@
+"""Hands a layer's tensors to a back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from shardline.kernels.backend import Backend, Matrix, Norm, Vector
+from shardline.kernels.formats import native
+from shardline.model.tensors import LayerWeights
+
+
+@dataclass(frozen=True)
+class Loader:
+    backend: Backend
+    weights: LayerWeights
+    epsilon: float
+    progress: Callable[[int], None]  # takes the file bytes just loaded
+
+    def has(self, name: str) -> bool:
+        return name in self.weights.vectors
+
+    def vector(self, name: str) -> Vector:
+        weight = self.weights.vectors[name]
+        self.progress(weight.data.size)
+        return self.backend.vector(weight.floats().ravel())
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self.vector(name), self.epsilon)
+
+    def matrix(self, name: str) -> Matrix:
+        weight = self.weights.stacks.get(name)
+        if weight is None:
+            weight = self.weights.matrices[name]
+            weight = replace(weight, data=weight.data.reshape(-1, weight.data.shape[-1]))
+        matrix = self.backend.matrix(native(weight))
+        self.progress(weight.data.size)
+        return matrix
+
+    def matrices(self, *names: str) -> list[Matrix]:
+        return [self.matrix(name) for name in names]

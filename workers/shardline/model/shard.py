@@ -1,0 +1,120 @@
+"""A range of layers on one back end: the part of the model that a stage runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardline.kernels.backend import Backend, Frame, Norm, Rope
+from shardline.kernels.batch import Floats, Outputs
+from shardline.kernels.formats import native
+from shardline.model.checkpoint import Checkpoint
+from shardline.model.config import (
+    AttentionConfig,
+    DeltaNetConfig,
+    DenseConfig,
+    LatentConfig,
+    LayerConfig,
+    ModelConfig,
+)
+from shardline.model.ffn import Dense, Experts
+from shardline.model.loader import Loader
+from shardline.model.mixers import Attention, DeltaNet, LatentAttention
+from shardline.model.tensors import layer_weights, shared_weights
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The last stage's results. Calling either waits for the device."""
+
+    outputs: Callable[[], Outputs]
+    embeddings: Callable[[], Floats] | None  # [rows, hidden], if the batch asked
+
+
+class Shard:
+    """One step is `backend.upload`; then `backend.write` or a receive into `frame.hidden`, unless
+    this is the first stage; then `run`; then `results` on the last stage, or else `backend.read`
+    or a send from `frame.hidden`.
+
+    `progress` is told the bytes loaded so far and their total, and again as kernels compile.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        layers: range,
+        first: bool,
+        last: bool,
+        backend: Backend,
+        progress: Callable[[int, int], None] = lambda loaded, total: None,
+    ) -> None:
+        self.backend = backend
+        shared = shared_weights(checkpoint, config)
+        weights = {i: layer_weights(checkpoint, config, i) for i in layers}
+        tied = first and last and shared.output is shared.embedding
+        ends = [shared.embedding] * first + [shared.output] * (last and not tied)
+        ends_bytes = sum(weight.data.size for weight in ends)
+        total = ends_bytes + sum(w.data.size for layer in weights.values() for w in layer.all())
+        loaded = 0
+
+        def advance(size: int) -> None:
+            nonlocal loaded
+            loaded += size
+            progress(loaded, total)
+
+        divisors = shared.rope_divisors.floats().ravel() if shared.rope_divisors else None
+        turns = config.rope
+        rope = Rope(
+            backend.vector(turns.frequencies(divisors)),
+            turns.width // 2,
+            turns.adjacent,
+            turns.magnitude,
+        )
+        self._layers = [
+            _Layer(Loader(backend, weights[i], config.epsilon, advance), config.layers[i], rope)
+            for i in layers
+        ]
+        self._norm = Norm(backend.vector(shared.output_norm.floats().ravel()), config.epsilon)
+        self._head = backend.matrix(native(shared.output)) if last else None
+        self._table = None
+        if first:
+            self._table = self._head if tied else backend.table(native(shared.embedding))
+        advance(ends_bytes)
+        backend.prepare(self._forward, lambda: advance(0))
+
+    def run(self, frame: Frame) -> None:
+        self.backend.run(frame, self._forward)
+
+    def results(self, frame: Frame) -> Pending:
+        embeddings = self.backend.read(frame, self._norm) if frame.batch.embeddings else None
+        return Pending(self.backend.outputs(frame), embeddings)
+
+    def _forward(self, frame: Frame) -> None:
+        ops = self.backend
+        if self._table is not None:
+            ops.embed(frame, self._table)
+        for layer in self._layers:
+            layer(frame)
+        if self._head is not None and len(frame.batch.outputs):
+            (logits,) = ops.linear(ops.norm_outputs(frame, self._norm), [self._head])
+            ops.sample(frame, logits)
+            ops.release()
+
+
+class _Layer:
+    def __init__(self, load: Loader, config: LayerConfig, rope: Rope) -> None:
+        mixer: Attention | LatentAttention | DeltaNet
+        match config.mixer:
+            case AttentionConfig():
+                mixer = Attention(load, config.mixer, rope)
+            case LatentConfig():
+                mixer = LatentAttention(load, config.mixer, rope)
+            case DeltaNetConfig():
+                mixer = DeltaNet(load, config.mixer)
+        ffn = Dense(load) if isinstance(config.ffn, DenseConfig) else Experts(load, config.ffn)
+        self._ops = load.backend
+        self._halves = (load.norm("attn_norm"), mixer), (load.norm("ffn_norm"), ffn)
+
+    def __call__(self, frame: Frame) -> None:
+        for norm, half in self._halves:
+            half(frame, self._ops.norm(frame.hidden, norm))
+            self._ops.release()
