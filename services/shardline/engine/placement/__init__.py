@@ -1,0 +1,1 @@
+"""Decides which device runs which layers and how large the caches are. It touches no device."""

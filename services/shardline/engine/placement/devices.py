@@ -1,0 +1,51 @@
+"""The devices of all nodes, each with the pool of memory that it draws on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from shardline.engine.placement.settings import CPU
+from shardline.worker.devices.gpus import Gpu
+from shardline.worker.devices.inventory import Inventory
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A GPU's own memory, or a node's system memory, which CPUs and integrated GPUs share."""
+
+    node: str | None
+    label: str
+    free_bytes: int
+    system: bool
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # as in `-dev`, which numbers GPUs through the whole cluster
+    label: str  # for messages
+    pool: Pool
+    node: Inventory = field(compare=False)
+    gpu: Gpu | None = field(default=None, compare=False)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.gpu is not None
+
+    @property
+    def problem(self) -> str | None:
+        return self.gpu.problem if self.gpu else None
+
+
+def list_devices(nodes: Sequence[Inventory]) -> tuple[list[Device], list[Device]]:
+    """One CPU for each node, and all GPUs, in the order of the nodes."""
+    cpus: list[Device] = []
+    gpus: list[Device] = []
+    for node in nodes:
+        where = f" on {node.host}" if node.node else ""
+        system = Pool(node.node, f"System memory{where}", node.available_bytes, system=True)
+        cpus.append(Device(CPU, CPU + where, system, node))
+        for gpu in node.gpus:
+            name = f"CUDA{len(gpus)}"
+            label = f"{name} ({gpu.name}{where})"
+            own = None if gpu.free_bytes is None else Pool(node.node, label, gpu.free_bytes, False)
+            gpus.append(Device(name, label, own or system, node, gpu))
+    return cpus, gpus

@@ -1,0 +1,33 @@
+"""What an operator can choose about placement. None leaves a choice to the planner."""
+
+from dataclasses import dataclass
+
+CPU = "CPU"
+ANY_GPU = "gpu"
+
+
+@dataclass(frozen=True)
+class PlacementSettings:
+    devices: tuple[str, ...] = ()  # the stages in order, "CPU" or "CUDA0"; none is automatic
+    gpu_only: bool = False  # `-dev gpu`: automatic, but never the CPU
+    gpu_layers: int | None = None  # `-ngl`, in which the output head counts as the last layer
+    tensor_split: tuple[float, ...] = ()
+    single_gpu: int | None = None  # `-sm none`: the position of `-mg` among the GPUs
+    replicas: int | None = 1
+
+    pool_tokens: int | None = None  # `-c`
+    max_running: int | None = None  # `-np`
+    step_tokens: int | None = None  # `-ub`
+    most_step_tokens: int | None = None  # `-b`
+    kv_type: str = "f16"
+    threads: int | None = None  # of each CPU stage
+    launch_queues: str = "auto"
+
+    check_memory: bool = True  # `--fit`
+    margin_bytes: int = 1 << 30  # what automatic choices leave free on each device
+    least_pool_tokens: int = 4096  # what an automatic layout must have room for
+
+    @property
+    def needs_gpus(self) -> bool:
+        """Whether placement may look at GPUs at all."""
+        return self.gpu_layers != 0 and set(self.devices) != {CPU}

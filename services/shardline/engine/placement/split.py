@@ -1,0 +1,65 @@
+"""Cuts a model into stages over given devices.
+
+As in llama.cpp, a model of L layers is L + 1 units, of which the last is the output head.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+
+from shardline.engine.placement.devices import Device
+from shardline.engine.placement.footprint import Footprint, Layout, Stage
+
+# Beside a GPU, a CPU should get only what the GPUs cannot hold, so this overstates the real ratio.
+_CPU_SLOWNESS = 1e6
+
+
+def proportional_split(
+    devices: Sequence[Device], shares: Sequence[float], units: range, num_layers: int
+) -> Layout:
+    """llama.cpp's rule: unit i of n goes to the first device whose cumulative share exceeds i/n."""
+    bounds = list(accumulate(shares))
+
+    def owner(unit: int) -> int:
+        before = (unit - units.start) * bounds[-1] / len(units)
+        return next(index for index, bound in enumerate(bounds) if bound > before)
+
+    runs = [(devices[index], list(run)) for index, run in groupby(units, owner)]
+    return tuple(_stage(device, run[0], run[-1] + 1, num_layers) for device, run in runs)
+
+
+def balanced_split(
+    footprint: Footprint, devices: Sequence[Device], units: range, margin: int | None
+) -> Layout | None:
+    """The most even split by bytes read per token in which each device keeps `margin` bytes free.
+
+    A margin of None ignores memory. Every stage gets a layer, unless `units` is only the head.
+    """
+    sharers = Counter(device.pool for device in devices)
+    if margin is not None and footprint.least_bytes(units) > sum(p.free_bytes for p in sharers):
+        return None  # spares the search most groups of a large cluster
+    cuts = range(units.start + 1, min(units.stop, footprint.num_layers))
+    # For each unit at which the stages so far may end: the least sum of squared times, and how.
+    best: dict[int, tuple[float, Layout]] = {units.start: (0.0, ())}
+    for index, device in enumerate(devices):
+        room = math.inf
+        if margin is not None:
+            room = (device.pool.free_bytes - margin) / sharers[device.pool]
+        slowness = 1 if device.is_gpu else _CPU_SLOWNESS
+        stops = [units.stop] if index == len(devices) - 1 else cuts
+        reached: dict[int, tuple[float, Layout]] = {}
+        for start, (cost, layout) in best.items():
+            for stop in (stop for stop in stops if stop > start):
+                stage = _stage(device, start, stop, footprint.num_layers)
+                if footprint.held_bytes(stage) > room:
+                    break
+                total = cost + slowness * footprint.read_bytes(stage) ** 2
+                if stop not in reached or total < reached[stop][0]:
+                    reached[stop] = total, (*layout, stage)
+        best = reached
+    return best[units.stop][1] if best else None
+
+
+def _stage(device: Device, start: int, stop: int, num_layers: int) -> Stage:
+    return Stage(device, range(start, min(stop, num_layers)), start == 0, stop > num_layers)
