@@ -1,0 +1,1 @@
+"""The `shardline` command. Its modules import the rest late, so that `--help` is quick."""

@@ -1,0 +1,124 @@
+"""What each command does once its flags are read. Each returns the exit status."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardline.engine.placement.planner import Planner
+from shardline.engine.plan import Plan
+from shardline.gateway.cli import report
+from shardline.gateway.cli.parser import Options, UsageError
+from shardline.gateway.cli.settings import api_settings, fleet_settings, placement_settings
+from shardline.gateway.fleet.settings import FleetSettings
+from shardline.gateway.http.settings import ApiSettings
+from shardline.model.checkpoint import Checkpoint
+from shardline.model.costs import model_costs
+from shardline.model.errors import ModelError
+from shardline.model.families import read_config
+from shardline.worker.devices.inventory import Inventory, take_inventory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Launch:
+    """A checked model file, and all settings."""
+
+    checkpoint: Checkpoint
+    planner: Planner
+    fleet: FleetSettings
+    api: ApiSettings
+
+    @classmethod
+    def of(cls, options: Options) -> "_Launch":
+        placement = placement_settings(options)
+        fleet = fleet_settings(options, placement)
+        checkpoint = Checkpoint.open(_model_path(options))
+        config = read_config(checkpoint, fleet.rope)
+        planner = Planner(placement, model_costs(checkpoint, config, placement.kv_type))
+        if options.get("cpu_experts"):
+            layers = planner.most_gpu_layers(_inventories(fleet))
+            raise UsageError(
+                "--cpu-moe and --n-cpu-moe are not supported, since a layer stays on one device. "
+                f"Use -ngl {layers}, which fits, or leave both out for an automatic fit."
+            )
+        return cls(checkpoint, planner, fleet, api_settings(options, config.vocab))
+
+
+def serve(options: Options) -> int:
+    if options.get("list_devices"):
+        return _list_devices(options)
+    launch = _Launch.of(options)
+
+    def place(nodes: Sequence[Inventory]) -> Plan:
+        placed = launch.planner.place(nodes)
+        for line in report.plan_lines(placed, nodes):
+            log.info("%s", line)
+        return placed
+
+    from shardline.gateway import serve as server
+
+    host, port = options.get("host", "127.0.0.1"), options.get("port", 8080)
+    return server.serve(launch.fleet, launch.api, launch.checkpoint, place, host, port)
+
+
+def plan(options: Options) -> int:
+    if options.get("list_devices"):
+        return _list_devices(options)
+    launch = _Launch.of(options)
+    _check_text(launch.checkpoint)
+    nodes = _inventories(launch.fleet)
+    report.print_plan(launch.planner.place(nodes), nodes)
+    return 0
+
+
+def inspect(options: Options) -> int:
+    checkpoint = Checkpoint.open(_model_path(options))
+    facts = list(report.file_facts(checkpoint))
+    try:
+        costs = model_costs(checkpoint, read_config(checkpoint))
+        _check_text(checkpoint)
+    except ModelError as error:
+        report.print_facts([*facts, ("Supported", f"no: {error}")])
+        return 1
+    report.print_facts([*facts, *report.cost_facts(costs), ("Supported", "yes")])
+    return 0
+
+
+def node(options: Options) -> int:
+    with_gpus = placement_settings(options).needs_gpus
+    if "model" in options:
+        log.info("The model is at %s", Checkpoint.open(_model_path(options)).path)
+    from shardline.engine.cluster.node import run_node
+
+    host, port = options.get("host", "127.0.0.1"), options.get("port", 6379)
+    return run_node(host, port, options.get("join"), with_gpus)
+
+
+def _list_devices(options: Options) -> int:
+    nodes = _inventories(fleet_settings(options, placement_settings(options)))
+    print("\n".join(report.device_lines(nodes)))
+    return 0
+
+
+def _inventories(fleet: FleetSettings) -> list[Inventory]:
+    return [take_inventory(fleet.needs_gpus)]
+
+
+def _check_text(checkpoint: Checkpoint) -> None:
+    from shardline.gateway.text.tokenizer import check_tokenizer
+
+    check_tokenizer(checkpoint)
+
+
+def _model_path(options: Options) -> Path:
+    model = options.get("model")
+    if model is None:
+        raise UsageError("name a model, with -m FILE or -hf USER/REPO[:QUANT].")
+    if isinstance(model, Path):
+        return model
+    from shardline.gateway.hub.fetch import fetch_model
+
+    offline = options.get("offline", False)
+    return fetch_model(model, options.get("hf_file"), offline, options.get("hf_token"))

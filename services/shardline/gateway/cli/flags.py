@@ -1,0 +1,175 @@
+"""The flags of `serve` and `plan`. A key is the name of a settings field wherever there is one."""
+
+from shardline.gateway.cli import values
+from shardline.gateway.cli.foreign import FOREIGN
+from shardline.gateway.cli.parser import Flag, Groups
+from shardline.gateway.cli.values import automatic, boolean, choice, number
+
+_COUNT = number(int, 1)
+_SECONDS = number(float, 0.001)
+_FACTOR = number(float, 1e-6)
+_SHARE = number(float, 0, 1)
+_KV_TYPE = choice("f16", "q8_0", refused="f32 bf16 q4_0 q4_1 iq4_nl q5_0 q5_1")
+
+# fmt: off
+MODEL = (
+    Flag("-m --model", "model", "a GGUF file, or the first part of a split one",
+         "FILE", values.path, "LLAMA_ARG_MODEL"),
+    Flag("-hf -hfr --hf-repo", "model", "a repository on the Hugging Face hub (default quant: "
+         "Q4_K_M); Llama safetensors are converted", "USER/REPO[:QUANT]", str, "LLAMA_ARG_HF_REPO"),
+    Flag("-hff --hf-file", "hf_file", "the exact file in that repository",
+         "FILE", str, "LLAMA_ARG_HF_FILE"),
+    Flag("-hft --hf-token", "hf_token", "for a gated or private repository",
+         "TOKEN", str.strip, "HF_TOKEN"),
+    Flag("--offline", "offline", "use only the hub cache", variable="LLAMA_OFFLINE"),
+)
+
+_DEVICES = (
+    Flag("-dev --device", "devices", "the stages in order, such as CUDA0,CUDA1 or CPU,CUDA0; none "
+         "for the CPU alone; gpu for an automatic choice without the CPU (default: automatic)",
+         "LIST", values.devices, "LLAMA_ARG_DEVICE"),
+    Flag("--list-devices", "list_devices", "print the devices and exit"),
+    Flag("-ngl --gpu-layers --n-gpu-layers", "gpu_layers", "how many of the last layers run on "
+         "GPUs, counting the output head; or all, or auto (default)",
+         "N", automatic(values.gpu_layers, "auto"), "LLAMA_ARG_N_GPU_LAYERS"),
+    Flag("-ts --tensor-split", "tensor_split", "each device's share of the layers, such as 3,1",
+         "LIST", values.shares, "LLAMA_ARG_TENSOR_SPLIT"),
+    Flag("-sm --split-mode", "split_mode", "layer (default), or none for one GPU",
+         "MODE", choice("none", "layer", refused="row tensor"), "LLAMA_ARG_SPLIT_MODE"),
+    Flag("-mg --main-gpu", "main_gpu", "the GPU for -sm none (default: 0)",
+         "INDEX", number(int, 0), "LLAMA_ARG_MAIN_GPU"),
+    Flag("-t --threads", "threads", "threads of each CPU stage (default: its share of the cores)",
+         "N", automatic(number(int, 1, 1024), "-1", "0"), "LLAMA_ARG_THREADS"),
+    Flag("--replicas", "replicas", "copies of the pipeline, or auto to fill spare GPUs "
+         "(default: 1)", "N", automatic(number(int, 1, 1024), "auto")),
+    Flag("--launch-queues", "launch_queues", "the depth of CUDA's launch queues: auto (default), "
+         "0.25x, 0.5x, 1x, 2x or 4x", "SCALE", choice("auto", "0.25x", "0.5x", "1x", "2x", "4x")),
+    Flag("--link", "link", "what joins two GPU stages: auto (default), nccl or socket",
+         "KIND", choice("auto", "nccl", "socket")),
+    Flag("--ray-address", "ray_address", "place stages over this Ray cluster", "HOST:PORT", str),
+    Flag("--nodes", "nodes", "wait for this many nodes of that cluster (default: one for each CPU "
+         "in -dev, or 1)", "N", _COUNT),
+)
+
+_MEMORY = (
+    Flag("-c --ctx-size", "pool_tokens", "tokens in the KV pool, which all requests share; 0 for "
+         "at least the model's context (default: from free memory)",
+         "N", number(int, 0), "LLAMA_ARG_CTX_SIZE"),
+    Flag("-np --parallel", "max_running", "the most requests that run at once (default: automatic)",
+         "N", automatic(number(int, 1, 4096), "-1", "auto"), "LLAMA_ARG_N_PARALLEL"),
+    Flag("-ub --ubatch-size", "step_tokens", "the most tokens in a step (default: 2048, or 512 "
+         "with a CPU stage)", "N", number(int, 1, 65536), "LLAMA_ARG_UBATCH"),
+    Flag("-b --batch-size", "most_step_tokens", "a cap on -ub", "N", _COUNT, "LLAMA_ARG_BATCH"),
+    Flag("-ctk --cache-type-k", "key_type", "f16 (default), or q8_0 together with -ctv q8_0",
+         "TYPE", _KV_TYPE, "LLAMA_ARG_CACHE_TYPE_K"),
+    Flag("-ctv --cache-type-v", "value_type", "the same as -ctk",
+         "TYPE", _KV_TYPE, "LLAMA_ARG_CACHE_TYPE_V"),
+    Flag("-fit --fit", "check_memory", "off starts even if memory looks too small, and never "
+         "spills to the CPU (default: on)", "[on|off]", boolean, "LLAMA_ARG_FIT", implied="on"),
+    Flag("-fitt --fit-target", "margin_bytes", "what automatic choices leave free on each device "
+         "(default: 1024)", "MIB", values.mebibytes, "LLAMA_ARG_FIT_TARGET"),
+    Flag("-fitc --fit-ctx", "least_pool_tokens", "the smallest automatic KV pool (default: 4096)",
+         "N", _COUNT, "LLAMA_ARG_FIT_CTX"),
+)
+
+_ROPE = (
+    Flag("--rope-scaling", "scaling", "none, linear or yarn (default: the file's)",
+         "KIND", choice("none", "linear", "yarn"), "LLAMA_ARG_ROPE_SCALING_TYPE"),
+    Flag("--rope-scale", "factor", "stretch the context by this factor",
+         "N", _FACTOR, "LLAMA_ARG_ROPE_SCALE"),
+    Flag("--rope-freq-scale", "factor", "1 / --rope-scale",
+         "N", automatic(lambda text: 1 / _FACTOR(text), "0", "0.0"), "LLAMA_ARG_ROPE_FREQ_SCALE"),
+    Flag("--rope-freq-base", "base", "the base frequency",
+         "N", automatic(number(float, 2, 1e12), "0", "0.0"), "LLAMA_ARG_ROPE_FREQ_BASE"),
+    Flag("--yarn-orig-ctx", "original_context", "the context that the model was trained on",
+         "N", automatic(_COUNT, "0"), "LLAMA_ARG_YARN_ORIG_CTX"),
+)
+
+_HTTP = (
+    Flag("--host", "host", "the address to listen on (default: 127.0.0.1)",
+         "HOST", str, "LLAMA_ARG_HOST"),
+    Flag("--port", "port", "(default: 8080)", "PORT", number(int, 0, 65535), "LLAMA_ARG_PORT"),
+    Flag("-a --alias", "aliases", "the model's names in the API",
+         "LIST", values.comma_list, "LLAMA_ARG_ALIAS"),
+    Flag("--api-key", "api_keys", "keys, of which a request needs one",
+         "LIST", values.comma_list, "LLAMA_API_KEY", repeats=True),
+    Flag("--api-key-file", "file_keys", "further keys, one on each line",
+         "FILE", values.key_file, repeats=True),
+    Flag("--api-prefix", "api_prefix", "serve every route under this path",
+         "PATH", values.path_prefix, "LLAMA_ARG_API_PREFIX"),
+    Flag("--metrics", "metrics", "accepted; metrics are always on"),
+    Flag("--public-metrics", "public_metrics", "let /metrics answer without a key"),
+    Flag("--slots", "slots", variable="LLAMA_ARG_ENDPOINT_SLOTS"),
+    Flag("--no-slots", "slots", "turn /slots off", implied="off"),
+    Flag("--pooling", "pooling", "for embeddings: mean or last (default: the file's, or mean)",
+         "KIND", choice("mean", "last", refused="none cls rank"), "LLAMA_ARG_POOLING"),
+)
+
+_RELIABILITY = (
+    Flag("--max-queue", "max_queue", "requests that may wait; past it comes 429 (default: 1024)",
+         "N", number(int, 0)),
+    Flag("--warmup-timeout", "warmup_timeout", "how long a start may go without progress "
+         "(default: 300)", "SECONDS", _SECONDS),
+    Flag("--step-timeout", "step_timeout", "a stage that takes longer over a step is replaced "
+         "(default: 120, or 600 with a CPU stage)", "SECONDS", _SECONDS),
+    Flag("--drain-timeout", "drain_timeout", "how long running requests may take after SIGTERM "
+         "(default: 30)", "SECONDS", number(float, 0)),
+)
+
+_SAMPLING = (
+    Flag("--temp --temperature", "temperature", "(default: 0.8)",
+         "N", lambda text: max(number(float)(text), 0.0)),
+    Flag("--top-k", "top_k", "0 is off (default: 40)",
+         "N", lambda text: max(number(int)(text), 0), "LLAMA_ARG_TOP_K"),
+    Flag("--top-p", "top_p", "1 is off (default: 0.95)", "N", _SHARE),
+    Flag("--min-p", "min_p", "0 is off (default: 0.05)", "N", _SHARE),
+    Flag("--repeat-penalty", "repeat_penalty", "1 is off (default: 1.0)", "N", _FACTOR),
+    Flag("--presence-penalty", "presence_penalty", "(default: 0.0)", "N", number(float)),
+    Flag("--frequency-penalty", "frequency_penalty", "(default: 0.0)", "N", number(float)),
+    Flag("--repeat-last-n", "repeat_last_n", "tokens that the penalties look back on; -1 is all "
+         "(default: 64)", "N", number(int, -1)),
+    Flag("-l --logit-bias", "biases", "such as 15043+1 or 15043-inf; may be repeated",
+         "TOKEN+BIAS", values.logit_bias, repeats=True),
+    Flag("-s --seed", "seed", "-1 draws one for each request (default)",
+         "N", automatic(number(int, 0, 2**32 - 1), "-1")),
+    Flag("-n --predict --n-predict", "max_tokens", "tokens to generate; -1 is no limit (default)",
+         "N", automatic(number(int, 0), "-1", "-2"), "LLAMA_ARG_N_PREDICT"),
+    Flag("--ignore-eos", "ignore_eos", "never end a reply at an end token"),
+    Flag("--cache-prompt", "cache_prompt", variable="LLAMA_ARG_CACHE_PROMPT"),
+    Flag("--no-cache-prompt", "cache_prompt", "compute every prompt afresh", implied="off"),
+)
+
+_CHAT = (
+    Flag("--chat-template", "chat_template", "Jinja text, or chatml (default: the file's)",
+         "TEXT", str, "LLAMA_ARG_CHAT_TEMPLATE"),
+    Flag("--chat-template-file", "chat_template", "a file of Jinja text",
+         "FILE", values.file_text, "LLAMA_ARG_CHAT_TEMPLATE_FILE"),
+    Flag("--chat-template-kwargs", "chat_template_kwargs", "variables for the template",
+         "JSON", values.json_object, "LLAMA_CHAT_TEMPLATE_KWARGS"),
+    Flag("-rea --reasoning", "reasoning", "whether the model thinks (default: auto)",
+         "[on|off|auto]", automatic(boolean, "auto"), "LLAMA_ARG_REASONING", implied="on"),
+    Flag("--reasoning-format", "reasoning_format", "auto (default) or deepseek put thinking in "
+         "reasoning_content, none in content, and deepseek-legacy in both",
+         "FORMAT", choice("auto", "none", "deepseek", "deepseek-legacy"), "LLAMA_ARG_THINK"),
+    Flag("--reasoning-budget", "reasoning_budget", "tokens of thinking; -1 is no limit (default)",
+         "N", number(int, -1), "LLAMA_ARG_THINK_BUDGET"),
+)
+
+LOGS = (
+    Flag("-v --verbose --log-verbose", "verbose", "also log debugging detail"),
+    Flag("--log-format", "log_format", "text (default) or json", "FORMAT", choice("text", "json")),
+)
+# fmt: on
+
+SERVE: Groups = {
+    "model": MODEL,
+    "devices": _DEVICES,
+    "memory": _MEMORY,
+    "longer context": _ROPE,
+    "HTTP": _HTTP,
+    "reliability": _RELIABILITY,
+    "defaults for requests": _SAMPLING,
+    "chat": _CHAT,
+    "logs": LOGS,
+    "llama-server's other flags": FOREIGN,
+}

@@ -1,0 +1,126 @@
+"""What the commands show of devices, plans and model files."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from shardline.engine.placement.devices import list_devices
+from shardline.engine.placement.errors import spell_bytes
+from shardline.engine.plan import Plan, ReplicaPlan, StagePlan
+from shardline.kernels.batch import PAGE_TOKENS
+from shardline.model.checkpoint import Checkpoint
+from shardline.model.costs import ModelCosts
+from shardline.worker.devices.inventory import Inventory
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    # Names come from files and users, so they are not markup; and a pipe has no width.
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 1000
+    console.print(table)
+
+
+def device_lines(nodes: Sequence[Inventory]) -> Iterator[str]:
+    """In the form of llama-server's `--list-devices`."""
+    yield "Available devices:"
+    cpus, gpus = list_devices(nodes)
+    for device in (*gpus, *cpus):
+        node, gpu = device.node, device.gpu
+        name = gpu.name if gpu else f"{node.threads} threads"
+        total = gpu.total_bytes if gpu and gpu.total_bytes else node.total_bytes
+        details = [f"({total >> 20} MiB, {device.pool.free_bytes >> 20} MiB free)"]
+        if device.problem:
+            details = [f"(cannot be used: {device.problem})"]
+        elif gpu and gpu.integrated:
+            details.append("sharing system memory")
+        if node.node:
+            details.append(f"on {node.host}")
+        yield f"  {device.name}: {name} {' '.join(details)}"
+
+
+def print_plan(plan: Plan, nodes: Sequence[Inventory]) -> None:
+    for index, replica in enumerate(plan.replicas):
+        print(f"Replica {index}: {_capacity(replica)}\n")
+        print_table(("Stage", "Device", "Layers", "Memory", "Runs with"), _stages(replica, nodes))
+        print()
+    for note in plan.notes:
+        print(note)
+
+
+def plan_lines(plan: Plan, nodes: Sequence[Inventory]) -> Iterator[str]:
+    """The same for the log."""
+    for index, replica in enumerate(plan.replicas):
+        yield f"Replica {index}: {_capacity(replica)}"
+        for stage, device, layers, memory, setting in _stages(replica, nodes):
+            yield f"  stage {stage}: {device}, layers {layers}, up to {memory}, {setting}"
+
+
+def file_facts(checkpoint: Checkpoint) -> Iterator[tuple[str, object]]:
+    """What any GGUF file can tell, whether or not it can be served."""
+    architecture = checkpoint.get("general.architecture", str)
+    parts = f" in {len(checkpoint.parts)} parts" if len(checkpoint.parts) > 1 else ""
+    yield "File", checkpoint.path
+    yield "Size", spell_bytes(checkpoint.size_bytes) + parts
+    yield "Architecture", architecture
+    yield "Parameters", f"{checkpoint.num_parameters:,}"
+    for label, key in (
+        ("Name", "general.name"),
+        ("Layers", f"{architecture}.block_count"),
+        ("Experts", f"{architecture}.expert_count"),
+        ("Context", f"{architecture}.context_length"),
+        ("Tokenizer", "tokenizer.ggml.model"),
+        ("Pre-tokenizer", "tokenizer.ggml.pre"),
+    ):
+        if key in checkpoint.metadata:
+            yield label, checkpoint.metadata[key]
+    sizes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        sizes[tensor.type.name] += tensor.data.size
+    yield "Types", ", ".join(f"{name} ({spell_bytes(size)})" for name, size in sizes.most_common())
+
+
+def cost_facts(costs: ModelCosts) -> Iterator[tuple[str, object]]:
+    token_bytes = sum(layer.page_bytes for layer in costs.layers) / PAGE_TOKENS
+    yield "KV cache", f"{token_bytes / 1024:.1f} KiB per token"
+    if costs.config.recurrent:
+        yield "State", f"{spell_bytes(sum(layer.slot_bytes for layer in costs.layers))} per request"
+    for widening in costs.widened:
+        yield "Widened", f"{widening.type} to F16, for {spell_bytes(widening.extra_bytes)} more"
+
+
+def print_facts(facts: Iterable[tuple[str, object]]) -> None:
+    for label, value in facts:
+        # A file's strings may hold anything, terminal controls included.
+        text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+        print(f"{label + ':':<15}{text}")
+
+
+def _capacity(replica: ReplicaPlan) -> str:
+    limits = replica.limits
+    snapshots = f", {limits.slots - replica.max_running} state snapshots" * replica.recurrent
+    return (
+        f"KV pool of {limits.pages * PAGE_TOKENS} tokens ({limits.kv_type}), "
+        f"context of {limits.context} per request, {replica.max_running} requests at once, "
+        f"{limits.step_tokens} tokens per step{snapshots}"
+    )
+
+
+def _stages(replica: ReplicaPlan, nodes: Sequence[Inventory]) -> Iterator[tuple[object, ...]]:
+    hosts = {node.node: node.host for node in nodes}
+    for index, stage in enumerate(replica.stages):
+        device = f"{stage.device} on {hosts[stage.node]}" if stage.node else stage.device
+        layers = [f"{stage.layers[0]}-{stage.layers[-1]}"] if stage.layers else []
+        layers += ["head"] * (stage is replica.stages[-1])
+        yield index, device, " + ".join(layers), spell_bytes(stage.memory_bytes), _setting(stage)
+
+
+def _setting(stage: StagePlan) -> str:
+    if queues := stage.launch_queues:
+        return f"launch queues {queues.scale} ({queues.reason})"
+    return f"{stage.threads} thread{'s' * (stage.threads > 1)}"

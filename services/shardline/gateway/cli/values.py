@@ -1,0 +1,141 @@
+"""Parsers for the values of flags. Each raises ValueError with what it expected."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T", int, float)
+
+ALL_LAYERS = 1 << 20
+LARGEST = 2**31 - 1  # what the kernels' 32-bit fields hold
+
+
+def boolean(text: str) -> bool:
+    if text.lower() in ("1", "true", "on", "enabled"):
+        return True
+    if text.lower() in ("0", "false", "off", "disabled"):
+        return False
+    raise _expected("on or off", text)
+
+
+def number(kind: type[T], least: float = -LARGEST, most: float = LARGEST) -> Callable[[str], T]:
+    def parse(text: str) -> T:
+        noun = "a whole number" if kind is int else "a number"
+        try:
+            value = kind(text)
+        except ValueError:
+            raise _expected(noun, text) from None
+        if not least <= value <= most:  # NaN fails this too
+            raise _expected(f"{noun} from {least} to {most}", text)
+        return value
+
+    return parse
+
+
+def automatic(parse: Callable[[str], Any], *words: str) -> Callable[[str], Any]:
+    """Gives None for the words that leave the choice to us."""
+    return lambda text: None if text in words else parse(text)
+
+
+def choice(*words: str, refused: str = "") -> Callable[[str], str]:
+    """`refused` lists llama-server's other words."""
+
+    def parse(text: str) -> str:
+        if text in refused.split():
+            raise ValueError(f"{text} is not supported; use {' or '.join(words)}.")
+        if text not in words:
+            raise _expected(" or ".join(words), text)
+        return text
+
+    return parse
+
+
+def comma_list(text: str) -> tuple[str, ...]:
+    items = tuple(filter(None, map(str.strip, text.split(","))))
+    if not items:
+        raise ValueError("the list is empty.")
+    return items
+
+
+def devices(text: str) -> tuple[str, ...]:
+    """("gpu",), or the stages in order."""
+    names = tuple(name.upper() for name in comma_list(text))
+    if names == ("NONE",):
+        return ("CPU",)
+    if names == ("GPU",):
+        return ("gpu",)
+    if not all(re.fullmatch(r"CPU|CUDA\d+", name) for name in names):
+        raise _expected("none, gpu, or a list such as CUDA0,CUDA1 or CPU,CUDA0", text)
+    return names
+
+
+def gpu_layers(text: str) -> int:
+    count = -1 if text == "all" else number(int)(text)
+    return ALL_LAYERS if count < 0 else count
+
+
+def shares(text: str) -> tuple[float, ...]:
+    values = tuple(map(number(float, 0), re.split("[,/]", text)))
+    if not any(values):
+        raise _expected("a share above zero", text)
+    return values
+
+
+def mebibytes(text: str) -> int:
+    """llama-server takes one figure for each device. The largest serves for all."""
+    return max(map(number(int, 0), comma_list(text))) << 20
+
+
+def logit_bias(text: str) -> tuple[tuple[int, float]]:
+    parts = re.fullmatch(r"(\d+)([+-].+)", text)
+    if parts is None:
+        raise _expected("TOKEN+BIAS or TOKEN-BIAS, such as 15043-1", text)
+    return ((int(parts[1]), -math.inf if parts[2] == "-inf" else number(float)(parts[2])),)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"this is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise _expected("a JSON object", text)
+    return value
+
+
+def path_prefix(text: str) -> str:
+    if not re.fullmatch(r"(/[\w.~-]+)*/?", text):
+        raise _expected("a path such as /llm", text)
+    return text.rstrip("/")
+
+
+def path(text: str) -> Path:
+    # Links stay unresolved: the hub cache names a split file's parts only through them.
+    return Path(text).expanduser().absolute()
+
+
+def file_text(text: str) -> str:
+    try:
+        content = path(text).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read {text}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{text} is not UTF-8 text.") from None
+    if not content.strip():
+        raise ValueError(f"{text} is empty.")
+    return content
+
+
+def key_file(text: str) -> tuple[str, ...]:
+    lines = map(str.strip, file_text(text).splitlines())
+    keys = tuple(line for line in lines if line and not line.startswith("#"))
+    if not keys:
+        raise ValueError(f"{text} holds no key, which would leave the server open.")
+    return keys
+
+
+def _expected(what: str, text: str) -> ValueError:
+    return ValueError(f"expected {what}, not {text!r}.")
