@@ -1,0 +1,1 @@
+"""Threaded SIMD kernels in C, and the back end that records calls to them."""

@@ -1,22 +1,9 @@
-"""The weight types that the CPU kernels decode, and their code books."""
+"""The tables that some weight types index."""
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
-
-# csrc/formats.c has one `format_NAME` for each.
-NATIVE_TYPES = frozenset(
-    Type[name]
-    for family in (
-        "F32 F16 BF16",
-        "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0",
-        "Q2_K Q3_K Q4_K Q5_K Q6_K",
-        "IQ4_NL IQ4_XS MXFP4",
-        "IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S",
-    )
-    for name in family.split()
-)
 
 
 def code_book(kind: Type) -> NDArray[np.int8]:

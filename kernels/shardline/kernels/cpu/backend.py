@@ -1,0 +1,157 @@
+"""The CPU back end: it loads weights, owns the caches, and runs steps on the calling thread."""
+
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import gguf
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from shardline.kernels import backend
+from shardline.kernels.backend import Norm
+from shardline.kernels.batch import NO_TOKEN, PAGE_TOKENS, Batch, Floats, Limits, Logprobs, Outputs
+from shardline.kernels.cpu.code_books import code_book
+from shardline.kernels.cpu.library import Library
+from shardline.kernels.cpu.ops import CpuOps
+from shardline.kernels.cpu.program import Program, pack
+from shardline.kernels.cpu.structs import (
+    BLOCK,
+    CANDIDATE,
+    Bytes,
+    Matrix,
+    Pages,
+    Slots,
+    Tensor,
+    Vector,
+)
+from shardline.kernels.weight import Weight
+
+Forward = Callable[[backend.Frame], None]
+
+
+@dataclass(frozen=True)
+class Frame:
+    batch: Batch
+    hidden: Tensor
+    reports: NDArray[np.void]  # [outputs, 1 + alternatives]: the chosen token comes first
+
+
+class CpuBackend(CpuOps):
+    def __init__(
+        self, limits: Limits, hidden: int, threads: int, library: Library | None = None
+    ) -> None:
+        super().__init__(library or Library(), limits, threads)
+        self._pool = self._library.open_pool(self, threads)
+        memory = self._library.reserve(limits.step_tokens * hidden * 4)
+        self._hidden = Tensor(memory, None, hidden)
+        self._hidden_rows = memory.view(np.float32).reshape(-1, hidden)
+        self._last_samples = np.zeros(limits.slots, np.int32)
+        self._slots: list[Slots] = []
+        self._programs: dict[tuple[Forward, bool], Program] = {}
+
+    def matrix(self, weight: Weight) -> Matrix:
+        tile = self._library.constant("tile_rows")
+        size = weight.groups * -(-weight.rows // tile) * tile * weight.data.shape[-1]
+        data = self._library.reserve(size, dense=True)
+        matrix = replace(self.table(weight), data=data, packed=True)
+        program = Program(self._library)
+        program.add("pack", matrix, weight.data, weight.data.strides[0])
+        program.run(pack(self._pool))
+        _unmap(weight.data)
+        return matrix
+
+    def table(self, weight: Weight) -> Matrix:
+        return Matrix(
+            self._library.address(f"format_{weight.type.name}"),
+            code_book(weight.type),
+            weight.data,
+            weight.groups,
+            weight.rows,
+            weight.width,
+            quantized=gguf.GGML_QUANT_SIZES[weight.type][0] > 1,
+            packed=False,
+        )
+
+    def vector(self, values: Floats) -> Vector:
+        return Vector(np.array(values, np.float32).ravel())
+
+    def pages(self, heads: int, key_width: int, value_width: int, latent: bool) -> Pages:
+        quantized = self._limits.kv_type == "q8_0"
+        unit, unit_bytes = (BLOCK, BLOCK + 2) if quantized else (16, 32)
+        keys, values = (-(-width // unit) * unit_bytes for width in (key_width, value_width))
+        values = 0 if latent else values
+        data = self._library.reserve(self._limits.pages * heads * PAGE_TOKENS * (keys + values))
+        return Pages(data, heads, key_width, value_width, keys, values, quantized)
+
+    def slots(self, floats: int) -> Slots:
+        data = self._library.reserve(self._limits.slots * floats * 4)
+        self._slots.append(Slots(data.reshape(self._limits.slots, -1), floats))
+        return self._slots[-1]
+
+    def prepare(self, forward: Forward, progress: Callable[[], None]) -> None:
+        """Recording takes milliseconds, so it is left to the first step."""
+
+    def memory_bytes(self) -> int:
+        """The process's resident memory, since only the system knows what has been committed."""
+        return psutil.Process().memory_info().rss
+
+    def upload(self, batch: Batch) -> Frame:
+        for source, target in batch.slot_copies:
+            for slots in self._slots:
+                slots.data[target] = slots.data[source]
+        alternatives = max([0, *batch.outputs["num_logprobs"].tolist()])
+        reports = np.empty((len(batch.outputs), 1 + alternatives), CANDIDATE)
+        return Frame(batch, self._hidden, reports)
+
+    def write(self, frame: Frame, hidden: Floats) -> None:
+        self._hidden_rows[: len(frame.batch.tokens)] = hidden
+
+    def run(self, frame: Frame, forward: Forward) -> None:
+        key = forward, len(frame.batch.outputs) > 0
+        if key not in self._programs:
+            self._programs[key] = self._record(lambda: forward(frame))
+        self._execute(self._programs[key], frame)
+
+    def read(self, frame: Frame, norm: Norm | None = None) -> Callable[[], Floats]:
+        rows = self._hidden_rows[: len(frame.batch.tokens)].copy()
+        if norm:
+            copy = Tensor(rows.view(np.uint8), None, self._hidden.width)
+            self._execute(self._record(lambda: self._norm_into(copy, copy, norm)), frame)
+        return lambda: rows
+
+    def outputs(self, frame: Frame) -> Callable[[], Outputs]:
+        tokens, values = frame.reports["token"], frame.reports["value"]
+        logprobs = {
+            i: Logprobs(float(values[i, 0]), tokens[i, 1 : 1 + count], values[i, 1 : 1 + count])
+            for i, count in enumerate(frame.batch.outputs["num_logprobs"].tolist())
+            if count >= 0 and tokens[i, 0] != NO_TOKEN
+        }
+        return lambda: Outputs(tokens[:, 0].copy(), logprobs)
+
+    def _execute(self, program: Program, frame: Frame) -> None:
+        batch = frame.batch
+        tokens, pages, masks = (
+            np.ascontiguousarray(ints, np.int32)
+            for ints in (batch.tokens, batch.pages, batch.masks)
+        )
+        sequences, outputs, edits = map(
+            np.ascontiguousarray, (batch.sequences, batch.outputs, batch.edits)
+        )
+        step = (
+            *(self._pool, self._last_samples, len(tokens), len(sequences), len(outputs)),
+            *(tokens, sequences, pages, outputs, edits, masks, masks.shape[1]),
+            *(frame.reports, frame.reports.shape[1]),
+        )
+        program.run(pack(step))
+
+
+def _unmap(data: Bytes) -> None:
+    """Drop a mapped file's pages from this process, now that a packed copy replaces them."""
+    owner: object = data
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap):
+        # All of it: a fault maps neighbouring pages too, some of them dropped before.
+        owner.obj.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,16 @@
+// The whole library as one translation unit, which is built once for each instruction set. A file
+// may use what the files above it define.
+#include "host.c"
+#include "pool.c"
+#include "panel.c"
+
+#include "weights/formats.c"
+#include "weights/matrix.c"
+
+#include "ops/rows.c"
+#include "ops/linear.c"
+#include "ops/experts.c"
+#include "ops/cache.c"
+#include "ops/attention.c"
+#include "ops/deltanet.c"
+#include "ops/sampler.c"

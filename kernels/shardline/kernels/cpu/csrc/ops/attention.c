@@ -1,0 +1,189 @@
+// Paged causal attention with a running softmax.
+//
+// A task takes up to QUERIES queries that share a key head: some heads of some adjacent rows. It
+// walks the cache a SPAN of tokens at a time, widening each to floats once for all its queries.
+// Keys are transposed on the way, so that a lane is a token and scores need no sums across lanes.
+// Spans start at fixed positions, so a query's result does not depend on the rest of the batch.
+#include "cache.h"
+
+#define QUERIES 64
+#define SPAN 64
+#define STRIP 64 // values of a head that are widened at once: 16 KB for a span, which stays in L1
+
+EXPORT const long attention_queries = QUERIES;
+
+typedef struct {
+    int32_t row, count;
+} Run;
+
+typedef struct {
+    Tensor out, q;
+    Tensor gate; // optional
+    Pages pages;
+    double scale;
+    long threads;
+    Run *runs;       // room for one for each row
+    Scratch scratch; // QUERIES keys and values as floats, each padded to a multiple of 16
+} Attend;
+
+typedef struct {
+    const Attend *args;
+    long runs;
+    long group;         // query heads for each key head
+    long heads, splits; // a group is cut into `splits` tasks of `heads` heads
+} Division;
+
+// A task's progress. Query i is head i % heads of row i / heads.
+typedef struct {
+    long queries, heads, first_position;
+    Panel q, mixed;
+    float tops[QUERIES];
+    Floats totals[QUERIES];
+    _Alignas(64) float scores[QUERIES][SPAN];
+} Softmax;
+
+INLINE void widen_keys(float *to, const uint8_t **rows, long tokens, long first, long count,
+                       bool quantized) {
+    for (long t = 0; t < tokens; t += LANES) {
+        for (long i = 0; i < count; i += LANES) {
+            Floats square[LANES];
+            UNROLL
+            for (int j = 0; j < LANES; j++)
+                square[j] = load_cached(rows[t + j], first + i, quantized);
+            transpose(square);
+            UNROLL
+            for (int j = 0; j < LANES; j++) store(to + (i + j) * SPAN + t, square[j]);
+        }
+    }
+}
+
+INLINE void widen_values(float *to, const uint8_t **rows, long tokens, long first, long count,
+                         bool quantized) {
+    for (long t = 0; t < tokens; t++)
+        for (long i = 0; i < count; i += LANES)
+            store(to + t * STRIP + i, load_cached(rows[t], first + i, quantized));
+}
+
+static void score(Softmax *s, const Pages *pages, const uint8_t **keys, long tokens) {
+    _Alignas(64) float strip[STRIP * SPAN];
+    memset(s->scores, 0, s->queries * sizeof s->scores[0]);
+    for (long i = 0; i < pages->key_width; i += STRIP) {
+        long count = smaller(STRIP, pages->key_width - i);
+        if (pages->quantized)
+            widen_keys(strip, keys, tokens, i, count, true);
+        else
+            widen_keys(strip, keys, tokens, i, count, false);
+        add_product((Panel){s->scores[0], SPAN}, panel_at(s->q, 0, i), (Panel){strip, SPAN},
+                    s->queries, round_up(tokens, LANES), count);
+    }
+}
+
+// Turns scores into weights relative to the top score so far, and rescales the past to match.
+static void weigh(Softmax *s, long start, long tokens) {
+    for (long i = 0; i < s->queries; i++) {
+        int32_t visible = s->first_position + i / s->heads + 1 - start;
+        float *scores = s->scores[i];
+        Floats tops = splat(s->tops[i]);
+        for (int t = 0; t < tokens; t += LANES) {
+            Floats x = choose(lane_numbers() + t < visible, load(scores + t), splat(-INFINITY));
+            store(scores + t, x);
+            tops = maximum(tops, x);
+        }
+        float top = max_lanes(tops);
+        if (top > s->tops[i]) {
+            float fade = exp_negative(splat(s->tops[i] - top))[0],
+                  *mixed = panel_at(s->mixed, i, 0).values;
+            copy_scaled(mixed, mixed, fade, s->mixed.stride);
+            s->totals[i] *= fade;
+            s->tops[i] = top;
+        }
+        Floats total = s->totals[i];
+        for (int t = 0; t < tokens; t += LANES) {
+            Floats weights = exp_negative(load(scores + t) - top);
+            store(scores + t, weights);
+            total += weights;
+        }
+        s->totals[i] = total;
+    }
+}
+
+static void mix(Softmax *s, const Pages *pages, const uint8_t **values, long tokens) {
+    _Alignas(64) float strip[SPAN * STRIP];
+    for (long i = 0; i < s->mixed.stride; i += STRIP) {
+        long count = smaller(STRIP, s->mixed.stride - i);
+        if (pages->quantized)
+            widen_values(strip, values, tokens, i, count, true);
+        else
+            widen_values(strip, values, tokens, i, count, false);
+        add_product(panel_at(s->mixed, 0, i), (Panel){s->scores[0], SPAN}, (Panel){strip, STRIP},
+                    s->queries, count, tokens);
+    }
+}
+
+static void walk_cache(const Step *step, Softmax *s, const Pages *pages, const Sequence *sequence,
+                       long head, long length) {
+    for (long start = 0; start < length; start += SPAN) {
+        long tokens = smaller(SPAN, length - start);
+        const uint8_t *keys[SPAN], *values[SPAN];
+        // Whatever lies past the sequence's end is never read: spare lanes repeat its last token.
+        for (long t = 0; t < round_up(tokens, LANES); t++) {
+            long position = smaller(start + t, length - 1);
+            keys[t] = cached_row(step, pages, sequence, head, position, false);
+            values[t] = cached_row(step, pages, sequence, head, position, true);
+        }
+        score(s, pages, keys, tokens);
+        weigh(s, start, tokens);
+        mix(s, pages, values, tokens);
+    }
+}
+
+static void attend_task(const Step *step, const void *args, long index, int thread) {
+    const Division *d = args;
+    const Attend *a = d->args;
+    Run run = a->runs[index % d->runs];
+    long key_head = index / d->runs / d->splits, skipped = index / d->runs % d->splits * d->heads;
+    long first_head = key_head * d->group + skipped;
+    long key_width = a->pages.key_width, width = a->pages.value_width;
+    const Sequence *sequence = sequence_of(step, run.row);
+
+    Softmax s;
+    s.heads = smaller(d->heads, d->group - skipped);
+    s.queries = s.heads * run.count;
+    s.first_position = position_of(sequence, run.row);
+    s.mixed = (Panel){scratch_of(a->scratch, thread), round_up(width, LANES)};
+    s.q = (Panel){s.mixed.values + s.queries * s.mixed.stride, key_width};
+    memset(s.mixed.values, 0, s.queries * s.mixed.stride * sizeof(float));
+    for (long i = 0; i < s.queries; i++) {
+        const float *q =
+            row_of(&a->q, run.row + i / s.heads) + (first_head + i % s.heads) * key_width;
+        copy_scaled(panel_at(s.q, i, 0).values, q, (float)a->scale, key_width);
+        s.tops[i] = -INFINITY;
+        s.totals[i] = splat(0);
+    }
+
+    walk_cache(step, &s, &a->pages, sequence, key_head, s.first_position + run.count);
+
+    for (long i = 0; i < s.queries; i++) {
+        long at = (run.row + i / s.heads) * a->out.width + (first_head + i % s.heads) * width;
+        float factor = 1 / sum_lanes(s.totals[i]);
+        for (long j = 0; j < width; j += LANES) {
+            Floats y = load(panel_at(s.mixed, i, j).values) * factor;
+            if (a->gate.values) y *= sigmoid(load_some(a->gate.values + at + j, width - j));
+            store_some(a->out.values + at + j, y, width - j);
+        }
+    }
+}
+
+EXPORT void op_attend(const Step *step, const void *args) {
+    const Attend *a = args;
+    Division d = {.args = a, .group = a->q.width / a->pages.key_width / a->pages.heads};
+    long rows = larger(1, QUERIES / d.group);
+    for (const Sequence *s = step->sequences; s < step->sequences + step->num_sequences; s++)
+        for (long i = 0; i < s->count; i += rows)
+            a->runs[d.runs++] = (Run){s->row + i, smaller(rows, s->count - i)};
+    // Cutting a group repeats the widening, so it is done only to give every thread a task.
+    long whole = d.runs * a->pages.heads;
+    d.heads = smaller(QUERIES, divide_up(d.group, divide_up(a->threads, whole)));
+    d.splits = divide_up(d.group, d.heads);
+    parallel(step, attend_task, &d, whole * d.splits, 1);
+}

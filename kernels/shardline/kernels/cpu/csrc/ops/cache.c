@@ -1,0 +1,132 @@
+// Rope, and the writing of keys and values to their pages.
+#include "cache.h"
+
+typedef struct {
+    Tensor angles; // for each row, each pair's cosine and then each pair's sine
+    long adjacent;
+} Rope;
+
+typedef struct {
+    Tensor angles;
+    const float *frequencies;
+    double magnitude;
+} Angles;
+
+static void angles_task(const Step *step, const void *args, long row, int thread) {
+    const Angles *a = args;
+    long pairs = a->angles.width / 2;
+    float *to = row_of(&a->angles, row), position = position_of(sequence_of(step, row), row);
+    for (long i = 0; i < pairs; i++) {
+        float angle = position * a->frequencies[i];
+        to[i] = cosf(angle) * (float)a->magnitude;
+        to[pairs + i] = sinf(angle) * (float)a->magnitude;
+    }
+}
+
+EXPORT void op_angles(const Step *step, const void *args) {
+    parallel(step, angles_task, args, step->rows, 8);
+}
+
+INLINE void turn_pairs(float *head, const float *restrict angles, long pairs, long stride,
+                       long apart) {
+    for (long i = 0; i < pairs; i++) {
+        float x = head[i * stride], y = head[i * stride + apart];
+        head[i * stride] = x * angles[i] - y * angles[pairs + i];
+        head[i * stride + apart] = x * angles[pairs + i] + y * angles[i];
+    }
+}
+
+static void turn(float *head, const Rope *rope, long row) {
+    long pairs = rope->angles.width / 2;
+    if (rope->adjacent)
+        turn_pairs(head, row_of(&rope->angles, row), pairs, 2, 1);
+    else
+        turn_pairs(head, row_of(&rope->angles, row), pairs, 1, pairs);
+}
+
+static void cache_row(const Step *step, const Pages *pages, long row, long head, bool value,
+                      const float *x) {
+    const Sequence *sequence = sequence_of(step, row);
+    uint8_t *to = cached_row(step, pages, sequence, head, position_of(sequence, row), value);
+    long width = value ? pages->value_width : pages->key_width;
+    if (!pages->quantized) {
+        for (long i = 0; i < width; i += LANES)
+            store_halves(to + 2 * i, load_some(x + i, width - i));
+        return;
+    }
+    for (long i = 0; i < width; i += BLOCK, to += CACHE_BLOCK_BYTES) {
+        float padded[BLOCK] = {0};
+        memcpy(padded, x + i, smaller(BLOCK, width - i) * sizeof(float));
+        Block block;
+        quantize_block(&block, padded);
+        store_halves(to, splat(block.scale)); // the codes overwrite all but the first
+        memcpy(to + 2, block.codes, BLOCK);
+    }
+}
+
+static void copy_head(float *to, const float *x, long size, const Norm *norm) {
+    if (norm && norm->gain)
+        normalize(to, x, norm);
+    else
+        memcpy(to, x, size * sizeof(float));
+}
+
+typedef struct {
+    Tensor out, q, k, v;
+    Norm query_norm, key_norm;
+    Rope rope;
+    Pages pages;
+} RopeStore;
+
+static void rope_task(const Step *step, const void *args, long row, int thread) {
+    const RopeStore *a = args;
+    long size = a->pages.key_width;
+    for (long i = 0; i < a->q.width; i += size) {
+        copy_head(row_of(&a->out, row) + i, row_of(&a->q, row) + i, size, &a->query_norm);
+        turn(row_of(&a->out, row) + i, &a->rope, row);
+    }
+    for (long head = 0; head < a->pages.heads; head++) {
+        float key[size];
+        copy_head(key, row_of(&a->k, row) + head * size, size, &a->key_norm);
+        turn(key, &a->rope, row);
+        cache_row(step, &a->pages, row, head, false, key);
+        cache_row(step, &a->pages, row, head, true,
+                  row_of(&a->v, row) + head * a->pages.value_width);
+    }
+}
+
+EXPORT void op_rope_store(const Step *step, const void *args) {
+    parallel(step, rope_task, args, step->rows, 2);
+}
+
+typedef struct {
+    Tensor out, q_latent, q_rope, latent, k_rope;
+    Norm norm;
+    Rope rope;
+    Pages pages;
+} LatentStore;
+
+// to = [plain, normed if there is a norm | turned]
+static void join(const LatentStore *a, long row, float *to, const float *plain, const Norm *norm,
+                 const float *turned) {
+    copy_head(to, plain, a->latent.width, norm);
+    copy_head(to + a->latent.width, turned, a->k_rope.width, NULL);
+    turn(to + a->latent.width, &a->rope, row);
+}
+
+static void latent_task(const Step *step, const void *args, long row, int thread) {
+    const LatentStore *a = args;
+    long size = a->pages.key_width;
+    for (long head = 0; head < a->out.width / size; head++) {
+        const float *plain = row_of(&a->q_latent, row) + head * a->latent.width;
+        const float *turned = row_of(&a->q_rope, row) + head * a->k_rope.width;
+        join(a, row, row_of(&a->out, row) + head * size, plain, NULL, turned);
+    }
+    float key[size];
+    join(a, row, key, row_of(&a->latent, row), &a->norm, row_of(&a->k_rope, row));
+    cache_row(step, &a->pages, row, 0, false, key);
+}
+
+EXPORT void op_latent_store(const Step *step, const void *args) {
+    parallel(step, latent_task, args, step->rows, 2);
+}

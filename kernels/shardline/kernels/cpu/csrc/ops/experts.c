@@ -1,0 +1,130 @@
+// Routing, and experts' feed-forward networks. Tokens are sorted by expert, so each chosen expert's
+// weights are read and unpacked once for all the tokens that chose it.
+#include "../weights/matrix.h"
+
+typedef struct {
+    int32_t expert;
+    float weight;
+    int32_t place; // among all choices, sorted by expert
+} Choice;
+
+typedef struct {
+    Choice *choices; // [rows, used]
+    long used;
+} Routes;
+
+typedef struct {
+    Routes routes;
+    Tensor logits;
+    long sigmoid;
+    const float *bias; // optional
+    long normalize;
+    double scale;
+} Route;
+
+static void route_task(const Step *step, const void *args, long row, int thread) {
+    const Route *a = args;
+    long experts = a->logits.width, used = a->routes.used;
+    const float *logits = row_of(&a->logits, row);
+    float scores[round_up(experts, LANES)], ranks[experts], top = logits[0], total = 0, chosen = 0;
+    for (long e = 0; e < experts; e++) top = logits[e] > top ? logits[e] : top;
+    for (long e = 0; e < experts; e += LANES) {
+        Floats x = load_some(logits + e, experts - e);
+        store(scores + e, a->sigmoid ? sigmoid(x) : exp_negative(x - top));
+    }
+    for (long e = 0; e < experts; e++) total += scores[e];
+    if (!a->sigmoid) copy_scaled(scores, scores, 1 / total, experts);
+    for (long e = 0; e < experts; e++) ranks[e] = scores[e] + (a->bias ? a->bias[e] : 0);
+
+    Choice *choices = a->routes.choices + row * used;
+    for (long i = 0; i < used; i++) {
+        int32_t best = 0;
+        for (int32_t e = 1; e < experts; e++) best = ranks[e] > ranks[best] ? e : best;
+        choices[i] = (Choice){.expert = best, .weight = scores[best]};
+        ranks[best] = -INFINITY;
+        chosen += scores[best];
+    }
+    float factor = (float)a->scale / (a->normalize ? fmaxf(chosen, 1e-20f) : 1);
+    for (long i = 0; i < used; i++) choices[i].weight *= factor;
+}
+
+EXPORT void op_route(const Step *step, const void *args) {
+    parallel(step, route_task, args, step->rows, 4);
+}
+
+// Up to CHUNK sorted choices of one expert.
+typedef struct {
+    int32_t expert, first, end;
+} Group;
+
+typedef struct {
+    Tensor hidden, x;
+    Routes routes;
+    Matrix gate, up, down;
+    Tensor inputs, inner, results; // a row for each choice, sorted
+    Group *groups;                 // room for one for each choice
+} Experts;
+
+// Gives each choice its place, and returns the number of groups.
+static long sort_choices(const Experts *a, long count) {
+    int32_t next[a->up.groups], placed = 0;
+    long groups = 0;
+    memset(next, 0, sizeof next);
+    for (long i = 0; i < count; i++) next[a->routes.choices[i].expert]++;
+    for (int32_t expert = 0; expert < a->up.groups; expert++) {
+        int32_t end = placed + next[expert];
+        for (int32_t first = placed; first < end; first += CHUNK)
+            a->groups[groups++] = (Group){expert, first, end};
+        next[expert] = placed;
+        placed = end;
+    }
+    for (long i = 0; i < count; i++)
+        a->routes.choices[i].place = next[a->routes.choices[i].expert]++;
+    return groups;
+}
+
+static void gather_task(const Step *step, const void *args, long index, int thread) {
+    const Experts *a = args;
+    long used = a->routes.used, row = index / used, place = a->routes.choices[index].place;
+    if (a->inputs.values)
+        memcpy(row_of(&a->inputs, place), row_of(&a->x, row), a->x.width * sizeof(float));
+    for (long i = 0; a->inputs.blocks && i < a->x.width / BLOCK; i++)
+        a->inputs.blocks[i * step->rows * used + place] = a->x.blocks[i * step->rows + row];
+}
+
+static void expert_tile(const Step *step, const Experts *a, long index, const Tensor *out,
+                        const Tensor *in, const Matrix *matrix, const Matrix *gate) {
+    Group group = a->groups[index / tiles_of(matrix)];
+    Input x = input_of(in, step->rows * a->routes.used, group.first, group.end, 0);
+    write_tile(panel_of(out, group.first, 0), matrix, gate, group.expert, index % tiles_of(matrix),
+               &x);
+}
+
+static void up_task(const Step *step, const void *args, long index, int thread) {
+    const Experts *a = args;
+    expert_tile(step, a, index, &a->inner, &a->inputs, &a->up, &a->gate);
+}
+
+static void down_task(const Step *step, const void *args, long index, int thread) {
+    const Experts *a = args;
+    expert_tile(step, a, index, &a->results, &a->inner, &a->down, NULL);
+}
+
+static void combine_task(const Step *step, const void *args, long row, int thread) {
+    const Experts *a = args;
+    for (long i = 0; i < a->routes.used; i++) {
+        Choice choice = a->routes.choices[row * a->routes.used + i];
+        add_scaled(row_of(&a->hidden, row), row_of(&a->results, choice.place), choice.weight,
+                   a->hidden.width);
+    }
+}
+
+EXPORT void op_add_experts(const Step *step, const void *args) {
+    const Experts *a = args;
+    long choices = step->rows * a->routes.used, groups = sort_choices(a, choices);
+    parallel(step, gather_task, a, choices, 16);
+    parallel(step, up_task, a, groups * tiles_of(&a->up), 1);
+    if (a->inner.blocks) quantize(step, &a->inner, choices);
+    parallel(step, down_task, a, groups * tiles_of(&a->down), 1);
+    parallel(step, combine_task, a, step->rows, 1);
+}

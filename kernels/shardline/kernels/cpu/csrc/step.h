@@ -1,0 +1,117 @@
+// What Python hands to the kernels. In a struct that Python fills, every field is 8 bytes wide.
+#pragma once
+#include "vector.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define PAGE_TOKENS 16
+#define LAST_SAMPLE (-1)
+#define NO_TOKEN (-2)
+
+// These three mirror the records of kernels/batch.py, which describes them.
+typedef struct {
+    int32_t row, count, position, slot, pages;
+} Sequence;
+
+typedef struct {
+    int32_t row, position, slot, forced;
+    uint32_t seed;
+    float temperature;
+    int32_t top_k;
+    float top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty;
+    int32_t edits, num_edits, mask, num_logprobs;
+} Output;
+
+typedef struct {
+    int32_t token, count;
+    float bias;
+} Edit;
+
+typedef struct {
+    int32_t token;
+    float value;
+} Candidate;
+
+typedef struct Pool Pool;
+
+typedef struct {
+    Pool *pool;
+    int32_t *last_samples; // [slots]
+    long rows, num_sequences, num_outputs;
+    const int32_t *tokens;
+    const Sequence *sequences;
+    const int32_t *pages;
+    const Output *outputs;
+    const Edit *edits;
+    const uint32_t *masks;
+    long mask_words;
+    Candidate *reports; // [outputs, report_width]: the chosen token, then the likeliest ones
+    long report_width;
+} Step;
+
+// 32 activations, rounded to 8 bits.
+#define BLOCK 32
+typedef struct {
+    int8_t codes[BLOCK];
+    float scale;
+    int32_t minus_sum, minus_half_sums[2]; // of the codes, to cancel the weights' offsets
+} Block;
+
+typedef struct {
+    float *values; // [rows, width]
+    Block *blocks; // [width / 32, rows], once `op_quantize` has run
+    long width;
+    long per_output; // whether it has a row for each output, rather than for each token
+} Tensor;
+
+typedef struct {
+    const float *gain; // NULL for no norm
+    long size;
+    double epsilon;
+} Norm;
+
+// Memory for each thread's own use during one op.
+typedef struct {
+    char *base;
+    long bytes;
+} Scratch;
+
+INLINE long rows_of(const Step *step, const Tensor *x) {
+    return x->per_output ? step->num_outputs : step->rows;
+}
+
+INLINE float *row_of(const Tensor *x, long row) { return x->values + row * x->width; }
+INLINE void *scratch_of(Scratch scratch, int thread) {
+    return scratch.base + thread * scratch.bytes;
+}
+
+INLINE const Sequence *sequence_of(const Step *step, long row) {
+    long low = 0, high = step->num_sequences - 1;
+    while (low < high) {
+        long middle = (low + high + 1) / 2;
+        if (step->sequences[middle].row <= row)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return &step->sequences[low];
+}
+
+INLINE long position_of(const Sequence *sequence, long row) {
+    return sequence->position + row - sequence->row;
+}
+
+INLINE int32_t token_of(const Step *step, long row) {
+    int32_t token = step->tokens[row];
+    if (token != LAST_SAMPLE) return token;
+    // A row that follows NO_TOKEN was queued before the engine knew, and its result is dropped.
+    return (int32_t)larger(step->last_samples[sequence_of(step, row)->slot], 0);
+}
+
+// One piece of an op's work. `thread` is below the pool's size.
+typedef void Task(const Step *step, const void *args, long index, int thread);
+
+// Runs tasks 0 .. count - 1 and waits for them. Threads take at least `grain` at a time.
+static void parallel(const Step *step, Task *task, const void *args, long count, long grain);
+
+// The grain for tasks that each pass over `floats` values: less is not worth another core's time.
+INLINE long grain_for(long floats) { return divide_up(8192, floats); }

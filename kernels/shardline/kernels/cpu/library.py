@@ -1,0 +1,75 @@
+"""Chooses and loads the build of the C kernels that suits this processor."""
+
+import ctypes
+import os
+import weakref
+from ctypes import c_bool, c_int, c_long, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.kernels.cpu.build import FOLDER, instruction_sets, library_path
+
+
+def usable_instruction_sets(folder: Path = FOLDER) -> list[str]:
+    """Those that this processor runs, slowest first."""
+    return list(instruction_sets())[: _open("portable", folder).usable_builds()]
+
+
+class Library:
+    """One build: the one named, or else the one in `SHARDLINE_CPU_ISA`, or else the fastest."""
+
+    def __init__(self, name: str | None = None, folder: Path = FOLDER) -> None:
+        usable = usable_instruction_sets(folder)
+        self.name = name or os.environ.get("SHARDLINE_CPU_ISA") or usable[-1]
+        if self.name not in usable:
+            raise ValueError(
+                f"SHARDLINE_CPU_ISA is {self.name!r}, but this processor runs {', '.join(usable)}"
+            )
+        self._c = c = _open(self.name, folder)
+        c.reserve.argtypes, c.reserve.restype = [c_long, c_bool], c_void_p
+        c.unreserve.argtypes = [c_void_p]
+        c.pool_open.argtypes, c.pool_open.restype = [c_int], c_void_p
+        c.pool_close.argtypes = [c_void_p]
+        c.run_calls.argtypes = [c_void_p, c_void_p, c_long]
+
+    def address(self, symbol: str) -> int:
+        return ctypes.addressof(c_long.in_dll(self._c, symbol))
+
+    def constant(self, symbol: str) -> int:
+        return c_long.in_dll(self._c, symbol).value
+
+    def reserve(self, size: int, dense: bool = False) -> NDArray[np.uint8]:
+        """Aligned bytes, committed as they are touched: in huge pages if all of them will be."""
+        address = self._c.reserve(size, dense)
+        if not address:
+            raise MemoryError(f"cannot reserve {size / 2**30:.2f} GiB of host memory")
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        self._free_with(memory, self._c.unreserve, address)
+        return np.frombuffer(memory, np.uint8)
+
+    def open_pool(self, owner: object, threads: int) -> int:
+        """Start a thread pool that lives as long as `owner`."""
+        pool: int | None = self._c.pool_open(threads)
+        if not pool:
+            raise OSError(f"cannot start {threads} threads; lower --threads")
+        self._free_with(owner, self._c.pool_close, pool)
+        return pool
+
+    def run(self, step: bytes, calls: bytes) -> None:
+        """Run (function, arguments) address pairs, without the GIL."""
+        self._c.run_calls(step, calls, len(calls) // 16)
+
+    @staticmethod
+    def _free_with(owner: object, free: Any, address: int) -> None:
+        # At exit, a daemon thread may still be inside a step.
+        weakref.finalize(owner, free, address).atexit = False
+
+
+def _open(name: str, folder: Path) -> ctypes.CDLL:
+    path = library_path(name, folder)
+    if not path.exists():
+        raise FileNotFoundError(f"the CPU kernels are not built: run `python {FOLDER}/build.py`")
+    return ctypes.CDLL(str(path))

@@ -1,0 +1,199 @@
+"""The model's ops. Each allocates its result and appends kernel calls to the program in hand."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from shardline.kernels.backend import DeltaRule, Frame, Norm, Rope, Router
+from shardline.kernels.batch import Limits
+from shardline.kernels.cpu.library import Library
+from shardline.kernels.cpu.program import Arena, Program
+from shardline.kernels.cpu.structs import (
+    BLOCK,
+    BLOCK_BYTES,
+    CHOICE_BYTES,
+    Bytes,
+    Matrix,
+    Pages,
+    Routes,
+    Slots,
+    Tensor,
+    Vector,
+)
+
+_NO_NORM = (None, 0, 0.0)
+
+
+class CpuOps:
+    """Row counts are read from the step when a call runs, so one recording serves every batch."""
+
+    def __init__(self, library: Library, limits: Limits, threads: int) -> None:
+        self._library, self._limits, self._threads = library, limits, threads
+        self._arena = Arena(library)
+        self._program = Program(library)
+        self._angles: dict[Rope, Tensor] = {}
+
+    def _record(self, ops: Callable[[], object]) -> Program:
+        self._program, self._angles = Program(self._library), {}
+        ops()
+        self.release()
+        return self._program
+
+    def release(self) -> None:
+        self._arena.release()
+
+    def embed(self, frame: Frame, table: Matrix) -> None:
+        tile = 0 if table.packed else self._library.constant("tile_rows") * table.data.shape[-1]
+        self._program.add("embed", frame.hidden, table, self._scratch(tile))
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._norm_into(self._like(x), x, norm)
+
+    def gated_norm(self, x: Tensor, norm: Norm, gate: Tensor) -> Tensor:
+        return self._norm_into(self._like(x), x, norm, gate)
+
+    def norm_outputs(self, frame: Frame, norm: Norm) -> Tensor:
+        out = self._tensor(frame.hidden.width, per_output=True)
+        return self._norm_into(out, frame.hidden, norm)
+
+    def linear(
+        self, x: Tensor, matrices: Sequence[Matrix], biases: Sequence[Vector] | None = None
+    ) -> list[Tensor]:
+        outs = [self._tensor(matrix.rows, x.per_output) for matrix in matrices]
+        projections = zip(outs, matrices, biases or [None] * len(outs), strict=True)
+        self._program.add("linear", self._input(x, *matrices), len(outs), *projections)
+        return outs
+
+    def add_linear(
+        self, frame: Frame, x: Tensor, matrix: Matrix, gate: Tensor | None = None
+    ) -> None:
+        x = self._input(x, matrix)
+        self._program.add("add_linear", frame.hidden, x, matrix, gate or Tensor())
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        out = self._tensor(up.rows, x.per_output)
+        return self._call("gated_linear", out, self._input(x, gate, up), up, gate)
+
+    def head_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = self._tensor(matrix.groups * matrix.rows, x.per_output)
+        return self._call("head_linear", out, self._input(x, matrix), matrix)
+
+    def rope_store(
+        self,
+        frame: Frame,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rope: Rope,
+        pages: Pages,
+    ) -> Tensor:
+        both = tuple(map(_norm, norms)) if norms else (_NO_NORM, _NO_NORM)
+        return self._call("rope_store", self._like(q), q, k, v, both, self._rope(rope), pages)
+
+    def latent_store(
+        self,
+        frame: Frame,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        norm: Norm,
+        rope: Rope,
+        pages: Pages,
+    ) -> Tensor:
+        out = self._tensor(q_latent.width + q_rope.width)
+        inputs = q_latent, q_rope, latent, k_rope
+        return self._call("latent_store", out, inputs, _norm(norm), self._rope(rope), pages)
+
+    def attend(
+        self, frame: Frame, q: Tensor, pages: Pages, scale: float, gate: Tensor | None = None
+    ) -> Tensor:
+        out = self._tensor(q.width // pages.key_width * pages.value_width)
+        floats = pages.key_width + pages.value_width + 16
+        scratch = self._scratch(4 * floats * self._library.constant("attention_queries"))
+        work = self._threads, self._per_row(8), scratch
+        return self._call("attend", out, q, gate or Tensor(), pages, float(scale), work)
+
+    def conv(self, frame: Frame, x: Tensor, taps: Vector, slots: Slots) -> Tensor:
+        by_age = np.ascontiguousarray(taps.values.reshape(x.width, 4).T)
+        return self._call("conv", self._like(x), x, by_age, slots)
+
+    def delta_rule(
+        self, frame: Frame, qkv: Tensor, beta: Tensor, alpha: Tensor, rule: DeltaRule, slots: Slots
+    ) -> Tensor:
+        if rule.size % 16:
+            raise ValueError(f"DeltaNet heads of {rule.size} values are not a multiple of 16")
+        out = self._tensor(rule.value_heads * rule.size)
+        return self._call("delta_rule", out, qkv, beta, alpha, rule, slots)
+
+    def route(self, frame: Frame, logits: Tensor, router: Router) -> Routes:
+        routes = Routes(self._per_row(router.used * CHOICE_BYTES), router.used)
+        rules = router.sigmoid, router.bias, router.normalize, float(router.scale)
+        self._program.add("route", routes, logits, rules)
+        return routes
+
+    def add_experts(
+        self, frame: Frame, x: Tensor, routes: Routes, gate: Matrix, up: Matrix, down: Matrix
+    ) -> None:
+        def per_choice(width: int, values: bool, blocks: bool) -> Tensor:
+            return Tensor(
+                self._per_row(routes.used * width * 4) if values else None,
+                self._per_row(routes.used * width // BLOCK * BLOCK_BYTES) if blocks else None,
+                width,
+            )
+
+        quantized = gate.quantized, up.quantized
+        work = (
+            per_choice(x.width, not all(quantized), any(quantized)),
+            per_choice(up.rows, True, down.quantized),
+            per_choice(down.rows, True, False),
+            self._per_row(routes.used * CHOICE_BYTES),
+        )
+        x = self._input(x, gate, up)
+        self._program.add("add_experts", frame.hidden, x, routes, gate, up, down, work)
+
+    def sample(self, frame: Frame, logits: Tensor) -> None:
+        self._program.add("sample", logits, self._scratch(16 * (logits.width + 128)))
+
+    def _call(self, op: str, out: Tensor, *arguments: object) -> Tensor:
+        self._program.add(op, out, *arguments)
+        return out
+
+    def _norm_into(self, out: Tensor, x: Tensor, norm: Norm, gate: Tensor | None = None) -> Tensor:
+        return self._call("norm", out, x, _norm(norm), gate or Tensor())
+
+    def _per_row(self, size: int, per_output: bool = False) -> Bytes:
+        rows = self._limits.outputs if per_output else self._limits.step_tokens
+        return self._arena.take(rows * size)
+
+    def _tensor(self, width: int, per_output: bool = False) -> Tensor:
+        return Tensor(self._per_row(4 * width, per_output), None, width, per_output)
+
+    def _like(self, x: Tensor) -> Tensor:
+        return self._tensor(x.width, x.per_output)
+
+    def _scratch(self, size: int) -> tuple[Bytes, int]:
+        stride = -(-size // 64) * 64  # threads share no cache line
+        return self._arena.take(self._threads * stride), stride
+
+    def _input(self, x: Tensor, *matrices: Matrix) -> Tensor:
+        """`x`, rounded to 8 bits as well if these matrices need that and no earlier one did."""
+        if x.blocks is None and any(matrix.quantized for matrix in matrices):
+            x.blocks = self._per_row(x.width // BLOCK * BLOCK_BYTES, x.per_output)
+            self._program.add("quantize", x)
+        return x
+
+    def _rope(self, rope: Rope) -> tuple[Tensor, bool]:
+        """All layers share one table of the step's angles, which outlives `release`."""
+        if rope not in self._angles:
+            memory = self._library.reserve(self._limits.step_tokens * 2 * rope.pairs * 4)
+            angles = Tensor(memory, None, 2 * rope.pairs)
+            self._angles[rope] = self._call(
+                "angles", angles, rope.frequencies, float(rope.magnitude)
+            )
+        return self._angles[rope], rope.adjacent
+
+
+def _norm(norm: Norm) -> tuple[Vector, int, float]:
+    return norm.gain, len(norm.gain.values), float(norm.epsilon)

@@ -1,0 +1,61 @@
+"""What the kernels work on. Each class has the fields of the C struct of its name, in order."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+BLOCK = 32  # activations or cached values that share a scale
+BLOCK_BYTES = 48  # of a block of activations
+CHOICE_BYTES = 12  # of a Choice or a Group, in csrc/ops/experts.c
+CANDIDATE = np.dtype([("token", "i4"), ("value", "f4")])
+
+
+@dataclass(eq=False)
+class Tensor:
+    values: Bytes | None = None
+    blocks: Bytes | None = None  # set once the rounding to 8 bits is recorded
+    width: int = 0
+    per_output: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    format: int
+    code_book: NDArray[np.int8]
+    data: Bytes
+    groups: int
+    rows: int
+    width: int
+    quantized: bool
+    packed: bool  # if not, `data` is the file's own rows
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    values: NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Pages:
+    data: Bytes
+    heads: int
+    key_width: int
+    value_width: int
+    key_bytes: int
+    value_bytes: int
+    quantized: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Slots:
+    data: Bytes  # [slots, bytes]
+    floats: int
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    choices: Bytes
+    used: int
