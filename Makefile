@@ -1,0 +1,58 @@
+# Every target sets up what it needs, inside this folder. See docs/development.md.
+
+PYTHON ?= python3
+MODEL ?= -hf HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+# Drivers from 580 run CUDA 13, and from 525 CUDA 12. `EXTRA=` installs no CUDA at all.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null)
+CUDA12 := $(if $(wildcard /etc/nv_tegra_release),jetson,cuda12)
+EXTRA ?= $(shell echo '$(DRIVER)' | awk -F. '$$1+0 >= 580 {print "cuda13"; exit} $$1+0 >= 525 {print "$(CUDA12)"}')
+
+UV := .tools/uv/bin/uv
+SYNC := $(UV) sync --frozen --inexact $(if $(EXTRA),--extra $(EXTRA))
+BIN := .venv/bin
+
+.PHONY: run test test-install test-deploy lint format soak ceiling setup clean
+
+run: $(UV)
+	$(SYNC) --no-dev
+	$(BIN)/shardline serve $(MODEL) $(ARGS)
+
+test: setup
+	$(BIN)/pytest --ignore tests/install --ignore tests/deploy $(ARGS)
+
+test-install: setup
+	$(BIN)/pytest tests/install $(ARGS)
+
+test-deploy: setup
+	$(BIN)/pytest tests/deploy $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+soak ceiling: setup
+	$(BIN)/python benchmarks/$@.py $(ARGS)
+
+# Beside a CUDA extra, a second NVRTC could be the one that CuPy finds.
+setup: $(UV)
+	$(SYNC) $(if $(EXTRA),,--group nvrtc)
+
+clean:
+	rm -rf .venv .tools
+
+# Debian's Python comes without pip, and then uv's own installer serves.
+$(UV):
+	if $(PYTHON) -c 'import ensurepip' 2>/dev/null; then \
+		$(PYTHON) -m venv .tools/uv && .tools/uv/bin/pip install --quiet 'uv>=0.13,<0.14'; \
+	else \
+		curl -LsSf https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=.tools/uv/bin sh; \
+	fi
+	test -x $@
