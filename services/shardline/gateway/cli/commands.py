@@ -96,6 +96,12 @@ def node(options: Options) -> int:
     return run_node(host, port, options.get("join"), with_gpus)
 
 
+def bench(options: Options) -> int:
+    from shardline.gateway.cli.bench import bench
+
+    return bench(options)
+
+
 def _list_devices(options: Options) -> int:
     nodes = _inventories(fleet_settings(options, placement_settings(options)))
     print("\n".join(report.device_lines(nodes)))

@@ -1,4 +1,4 @@
-"""The flags of `serve` and `plan`. A key is the name of a settings field wherever there is one."""
+"""The flags of each command. A key is the name of a settings field wherever there is one."""
 
 from shardline.gateway.cli import values
 from shardline.gateway.cli.foreign import FOREIGN
@@ -12,7 +12,7 @@ _SHARE = number(float, 0, 1)
 _KV_TYPE = choice("f16", "q8_0", refused="f32 bf16 q4_0 q4_1 iq4_nl q5_0 q5_1")
 
 # fmt: off
-MODEL = (
+_MODEL = (
     Flag("-m --model", "model", "a GGUF file, or the first part of a split one",
          "FILE", values.path, "LLAMA_ARG_MODEL"),
     Flag("-hf -hfr --hf-repo", "model", "a repository on the Hugging Face hub (default quant: "
@@ -155,14 +155,37 @@ _CHAT = (
          "N", number(int, -1), "LLAMA_ARG_THINK_BUDGET"),
 )
 
-LOGS = (
+_LOGS = (
     Flag("-v --verbose --log-verbose", "verbose", "also log debugging detail"),
     Flag("--log-format", "log_format", "text (default) or json", "FORMAT", choice("text", "json")),
+)
+
+_CLUSTER = (
+    Flag("--host", "host", "this machine's address, as the other nodes reach it "
+         "(default: 127.0.0.1)", "IP", str),
+    Flag("--port", "port", "the port of a new cluster (default: 6379)",
+         "PORT", number(int, 1, 65535)),
+    Flag("--join", "join", "join the cluster whose first node is there", "HOST:PORT", str),
+    Flag("-dev --device", "devices", "offer no GPU, and touch none",
+         "none", lambda text: values.devices(choice("none")(text))),
+)
+
+_LOAD = (
+    Flag("--url", "url", "measure this OpenAI-compatible server instead of starting one; "
+         "--api-key gives its key", "URL", values.url),
+    Flag("--suite", "suite", "the cases: gpu, or the lighter cpu (default: cpu for a Shardline "
+         "with a CPU stage)", "NAME", choice("gpu", "cpu")),
+    Flag("--clients", "clients", "measure these numbers of clients instead, such as 1,8,64",
+         "LIST", lambda text: tuple(map(_COUNT, values.comma_list(text)))),
+    Flag("--prompt", "prompt", "tokens in each prompt (default: 512, or 128 for cpu)", "N", _COUNT),
+    Flag("--output", "output", "tokens in each reply (default: 256, or 64 for cpu)", "N", _COUNT),
+    Flag("--rounds", "rounds", "requests of each client (default: 2, or 1 for cpu)", "N", _COUNT),
+    Flag("--json", "json", "print JSON instead of a table"),
 )
 # fmt: on
 
 SERVE: Groups = {
-    "model": MODEL,
+    "model": _MODEL,
     "devices": _DEVICES,
     "memory": _MEMORY,
     "longer context": _ROPE,
@@ -170,6 +193,9 @@ SERVE: Groups = {
     "reliability": _RELIABILITY,
     "defaults for requests": _SAMPLING,
     "chat": _CHAT,
-    "logs": LOGS,
+    "logs": _LOGS,
     "llama-server's other flags": FOREIGN,
 }
+INSPECT: Groups = {"model": _MODEL}
+NODE: Groups = {"cluster": _CLUSTER, "a model to fetch first": _MODEL, "logs": _LOGS}
+BENCH: Groups = {"load": _LOAD, **SERVE}

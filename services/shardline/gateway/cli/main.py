@@ -6,11 +6,10 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardline.gateway.cli import flags, values
+from shardline.gateway.cli import flags
 from shardline.gateway.cli.parser import (
     HELP_FLAGS,
     IGNORED,
-    Flag,
     Groups,
     Options,
     UsageError,
@@ -31,18 +30,6 @@ class Command:
     groups: Groups
 
 
-# fmt: off
-_NODE = (
-    Flag("--host", "host", "this machine's address, as the other nodes reach it "
-         "(default: 127.0.0.1)", "IP", str),
-    Flag("--port", "port", "the port of a new cluster (default: 6379)",
-         "PORT", values.number(int, 1, 65535)),
-    Flag("--join", "join", "join the cluster whose first node is there", "HOST:PORT", str),
-    Flag("-dev --device", "devices", "none offers no GPU, and touches none",
-         "none", lambda text: values.devices(values.choice("none")(text))),
-)
-# fmt: on
-
 _WITH_MODEL = "(-m FILE | -hf USER/REPO[:QUANT]) [flags]"
 COMMANDS = {
     "serve": Command(_WITH_MODEL, "Serve a model over HTTP.", flags.SERVE),
@@ -52,12 +39,17 @@ COMMANDS = {
     "inspect": Command(
         "(FILE | -hf USER/REPO[:QUANT])",
         "Describe a model file, and say whether it can be served.",
-        {"model": flags.MODEL},
+        flags.INSPECT,
     ),
     "node": Command(
         "[--host IP] [--join HOST:PORT] [flags]",
         "Start or join a cluster. All its nodes need the same RAY_AUTH_TOKEN.",
-        {"cluster": _NODE, "a model to fetch first": flags.MODEL, "logs": flags.LOGS},
+        flags.NODE,
+    ),
+    "bench": Command(
+        "(-m FILE | -hf USER/REPO[:QUANT] | --url URL) [flags]",
+        "Measure a model on this machine, or a server that is running.",
+        flags.BENCH,
     ),
 }
 
@@ -83,29 +75,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name == "inspect" and rest and not rest[0].startswith("-"):
         rest.insert(0, "-m")
     try:
-        return _run(name, parse(command.groups, rest, os.environ))
+        options = parse(command.groups, rest, os.environ)
     except UsageError as error:
         return _fail(str(error))
+    try:
+        return run(name, options)
     except KeyboardInterrupt:
         return INTERRUPTED
 
 
-def _run(name: str, options: Options) -> int:
+def run(name: str, options: Options) -> int:
     level = logging.DEBUG if options.get("verbose") else logging.INFO
     configure_logging(options.get("log_format", "text"), level)
-    if IGNORED in options:
-        log.info("These have no effect in Shardline: %s", ", ".join(options[IGNORED]))
+    if ignored := options.pop(IGNORED, None):
+        log.info("These have no effect in Shardline: %s", ", ".join(ignored))
     # The hub's client would otherwise report on this environment, with a request of its own.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
     from shardline.engine.placement.errors import PlacementError
+    from shardline.gateway.bench.errors import BenchError
     from shardline.gateway.cli import commands
     from shardline.gateway.hub.errors import HubError
     from shardline.model.errors import ModelError
 
     try:
         return int(getattr(commands, name)(options))
-    except (HubError, ModelError, PlacementError) as error:
+    except (BenchError, HubError, ModelError, PlacementError, UsageError) as error:
         log.error("%s", error)
         return 1
 

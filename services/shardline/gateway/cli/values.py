@@ -112,6 +112,12 @@ def path_prefix(text: str) -> str:
     return text.rstrip("/")
 
 
+def url(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise _expected("a URL such as http://127.0.0.1:8080", text)
+    return text
+
+
 def path(text: str) -> Path:
     # Links stay unresolved: the hub cache names a split file's parts only through them.
     return Path(text).expanduser().absolute()

@@ -1,0 +1,1 @@
+"""`shardline bench`: measures a server through its OpenAI-compatible API."""

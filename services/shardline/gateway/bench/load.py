@@ -1,0 +1,124 @@
+"""Sends the load. Prompts are fresh random token ids, so that no prefix cache helps."""
+
+import asyncio
+import json
+import logging
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import aiohttp
+
+from shardline.gateway.bench.cases import Case, Result
+from shardline.gateway.bench.errors import BenchError
+
+log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 600
+# Most vocabularies keep their special tokens below and above this range.
+_LOWEST_ID, _HIGHEST_ID = 300, 32000
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a server says of itself. Others than Shardline and llama-server say less."""
+
+    url: str
+    model: str
+    vocab: int
+    context: int | None
+    on_cpu: bool
+
+
+async def run_cases(
+    url: str, key: str | None, cases: Callable[[Target], Sequence[Case]]
+) -> tuple[Target, list[Result]]:
+    url = url.rstrip("/").removesuffix("/v1")
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENCE_SECONDS),
+        headers={"Authorization": f"Bearer {key}"} if key else None,
+    )
+    try:
+        async with session:
+            target = await _describe(session, url)
+            return target, [await _measure(session, target, case) for case in cases(target)]
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise BenchError(f"{url} does not answer: {error}") from None
+    except (LookupError, TypeError, ValueError) as error:
+        raise BenchError(f"{url} does not answer as OpenAI's API does: {error!r}") from None
+
+
+async def _describe(session: aiohttp.ClientSession, url: str) -> Target:
+    async with session.get(f"{url}/v1/models") as reply:
+        await _check(reply)
+        model = json.loads(await reply.read())["data"][0]
+    async with session.get(f"{url}/cluster") as reply:
+        replicas = (await reply.json())["replicas"] if reply.ok else []
+    on_cpu = any(stage["device"] == "CPU" for replica in replicas for stage in replica["stages"])
+    meta = model.get("meta") or {}
+    return Target(url, model["id"], meta.get("n_vocab", _HIGHEST_ID), meta.get("n_ctx"), on_cpu)
+
+
+async def _measure(session: aiohttp.ClientSession, target: Target, case: Case) -> Result:
+    if target.context and case.prompt + case.output > target.context:
+        return Result(case, skipped=f"the context is {target.context} tokens")
+    log.info("%d client(s), %d tokens in, %d out", case.clients, case.prompt, case.output)
+
+    async def client() -> list[tuple[float, float]]:
+        return [await _complete(session, target, case) for _ in range(case.rounds)]
+
+    await _complete(session, target, case)  # warms the server up
+    start = time.perf_counter()
+    runs = await asyncio.gather(*(client() for _ in range(case.clients)))
+    seconds = time.perf_counter() - start
+    waits, streams = zip(*(request for run in runs for request in run), strict=True)
+    wait, stream = statistics.median(waits), statistics.median(streams)
+    return Result(
+        case,
+        output_tok_s=round(len(waits) * case.output / seconds, 1),
+        stream_tok_s=round((case.output - 1) / stream, 1) if case.output > 1 else None,
+        ttft_ms=round(1000 * wait, 1),
+        prefill_tok_s=round(case.prompt / wait, 1) if case.clients == 1 else None,
+    )
+
+
+async def _complete(
+    session: aiohttp.ClientSession, target: Target, case: Case
+) -> tuple[float, float]:
+    """The seconds until the first token, and from then to the end."""
+    ids = range(min(_LOWEST_ID, target.vocab // 2), min(_HIGHEST_ID, target.vocab))
+    body = {
+        "model": target.model,
+        "prompt": random.choices(ids, k=case.prompt),
+        "max_tokens": case.output,
+        "temperature": 0.8,
+        "top_k": 40,
+        "top_p": 0.95,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    start, first, made = time.perf_counter(), None, None
+    async with session.post(f"{target.url}/v1/completions", json=body) as reply:
+        await _check(reply)
+        # This shares cores with the server, so it parses only the events that it needs.
+        async for line in reply.content:
+            if not line.startswith(b"data: {") or (first and b'"completion_tokens"' not in line):
+                continue
+            event = json.loads(line[6:])
+            choices = event.get("choices", ())
+            if not first and any(c["text"] or c.get("finish_reason") for c in choices):
+                first = time.perf_counter()
+            made = (event.get("usage") or {}).get("completion_tokens")
+    if first is None or made != case.output:
+        raise BenchError(f"{target.url} was asked for {case.output} tokens, and reported {made}.")
+    return first - start, time.perf_counter() - first
+
+
+async def _check(reply: aiohttp.ClientResponse) -> None:
+    if not reply.ok:
+        text = await reply.text(errors="replace")
+        raise BenchError(f"{reply.url} answered {reply.status}: {text[:300]!r}")

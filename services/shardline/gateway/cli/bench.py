@@ -1,0 +1,59 @@
+"""The `bench` command: picks the server and the cases, and prints the results."""
+
+import asyncio
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import partial
+
+from shardline.gateway.bench.cases import Case, Result, choose_cases
+from shardline.gateway.bench.load import Target, run_cases
+from shardline.gateway.bench.server import running
+from shardline.gateway.cli.parser import Options, UsageError
+from shardline.gateway.cli.report import print_table
+
+_HEADERS = ("Clients", "Prompt", "Output", "Total tok/s", "Stream tok/s", "First token ms")
+
+
+def bench(options: Options) -> int:
+    if "url" not in options and "model" not in options:
+        raise UsageError("name a model with -m or -hf, or a running server with --url.")
+
+    def cases(target: Target) -> Sequence[Case]:
+        shape = {name: options[name] for name in ("prompt", "output", "rounds") if name in options}
+        suite = options.get("suite", "cpu" if target.on_cpu else "gpu")
+        return choose_cases(suite, options.get("clients", ()), **shape)
+
+    server = nullcontext(options["url"]) if "url" in options else running(partial(_serve, options))
+    with server as url:
+        key = next(iter(options.get("api_keys", ())), None)
+        target, results = asyncio.run(run_cases(url, key, cases))
+    if options.get("json"):
+        print(json.dumps({"model": target.model, "results": list(map(_record, results))}, indent=2))
+    else:
+        print_table((*_HEADERS, "Prefill tok/s", ""), map(_row, results))
+    return 0
+
+
+def _serve(options: Options, host: str, port: int) -> None:
+    from shardline.gateway.cli.main import run
+
+    logging.getLogger("shardline.gateway.metrics.requests").disabled = True  # a line for each
+    sys.stdout = sys.stderr
+    sys.exit(run("serve", {**options, "host": host, "port": port, "api_prefix": ""}))
+
+
+def _record(result: Result) -> dict[str, object]:
+    figures = asdict(result)
+    return {**figures.pop("case"), **figures}
+
+
+def _row(result: Result) -> tuple[object, ...]:
+    case = result.case
+    figures = (result.output_tok_s, result.stream_tok_s, result.ttft_ms, result.prefill_tok_s)
+    cells = ("" if figure is None else f"{figure:,.1f}" for figure in figures)
+    note = f"skipped: {result.skipped}" if result.skipped else ""
+    return case.clients, case.prompt, case.output, *cells, note
