@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from shardline.kernels.backend import DeltaRule
+from tests.kernels.harness import Sequences, compare, normal, random_matrix, random_norm
+
+HIDDEN = 64
+
+
+def deltanet(key_heads, value_heads, size=128):
+    width, inner = (2 * key_heads + value_heads) * size, value_heads * size
+
+    def model(ops):
+        widths = [width, inner, value_heads, value_heads]
+        inputs = [random_matrix(ops, n, HIDDEN, seed=i) for i, n in enumerate(widths)]
+        rates = ops.vector(-np.geomspace(0.005, 1, value_heads, dtype=np.float32))
+        rule = DeltaRule(key_heads, value_heads, size, rates, ops.vector(normal(value_heads)), 1e-6)
+        norm, head_norm = random_norm(ops, HIDDEN), random_norm(ops, size)
+        taps, out = ops.vector(normal(width * 4) / 2), random_matrix(ops, HIDDEN, inner)
+        history, state = ops.slots(3 * width), ops.slots(inner * size)
+
+        def forward(frame):
+            qkv, gate, beta, alpha = ops.linear(ops.norm(frame.hidden, norm), inputs)
+            qkv = ops.conv(frame, qkv, taps, history)
+            mixed = ops.delta_rule(frame, qkv, beta, alpha, rule, state)
+            ops.add_linear(frame, ops.gated_norm(mixed, head_norm, gate), out)
+            ops.release()
+
+        return forward
+
+    return model
+
+
+# A fresh state's first reading is nearly zero, and the norm after it magnifies its rounding.
+ERROR = 0.01
+
+
+@pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 2), (2, 6)])
+def test_mixed_batches(subject, key_heads, value_heads):
+    compare(subject, deltanet(key_heads, value_heads), HIDDEN, Sequences().mixed(200), ERROR)
+
+
+def test_position_zero_forgets_a_used_slot(subject):
+    batches = [Sequences().batch(counts) for counts in ({3: 20, 5: 9}, {3: 1, 5: 2}, {3: 7})]
+    compare(subject, deltanet(1, 2), HIDDEN, batches, ERROR)
+
+
+def test_slot_copies_run_in_order_before_the_step(subject):
+    sequences = Sequences()
+    first = sequences.batch({0: 20, 1: 20})
+    sequences.lengths |= {2: 20, 3: 20}
+    copies = np.int32([[0, 2], [2, 3], [1, 0]])
+    second = sequences.batch({0: 1, 1: 1, 2: 1, 3: 5}, slot_copies=copies)
+    compare(subject, deltanet(1, 2), HIDDEN, [first, second, sequences.batch({2: 2})], ERROR)
