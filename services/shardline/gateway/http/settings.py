@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardline.engine.request import Sampling
+from shardline.gateway.text.pieces import ReasoningFormat
 
 Pooling = Literal["mean", "last"]
-ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class ApiSettings:
     max_tokens: int | None = None
     ignore_eos: bool = False
     cache_prompt: bool = True
+    grammar: str | None = None  # GBNF
+    json_schema: Mapping[str, object] | None = None
     pooling: Pooling | None = None  # None takes the file's, or else "mean"
 
     chat_template: str | None = None  # Jinja text or "chatml"; None takes the file's

@@ -1,0 +1,83 @@
+"""What the HTTP layer needs of a dialect, and the parts that all dialects' replies share."""
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from shardline.gateway.generation.choice import Choice, Delta
+from shardline.gateway.generation.job import Job
+from shardline.gateway.text.tokenizer import Tokenizer
+
+encode = msgspec.json.Encoder().encode
+
+
+class ErrorDetail(msgspec.Struct, omit_defaults=True):
+    code: int
+    message: str
+    type: str
+    param: str | None = None  # the field at fault
+    n_prompt_tokens: int | None = None
+    n_ctx: int | None = None
+
+
+class Error(msgspec.Struct, tag="error"):
+    """llama-server's shape, which OpenAI's and Anthropic's clients both read."""
+
+    error: ErrorDetail
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a reply needs to know besides its request and its choices."""
+
+    id: str
+    model: str
+    tokenizer: Tokenizer
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+@dataclass
+class Reply(ABC):
+    """Writes one reply: at once when its choices are finished, or as server-sent events."""
+
+    origin: Origin
+    choices: list[Choice]
+
+    @abstractmethod
+    def whole(self) -> object: ...
+
+    def chunk(self, delta: Delta) -> bytes:
+        raise NotImplementedError
+
+    def closing(self) -> bytes:
+        return b""
+
+    def failure(self, detail: ErrorDetail) -> bytes:
+        return event({"error": detail})
+
+
+class Body(msgspec.Struct, kw_only=True):
+    """A request that makes a job. Unknown fields are ignored, and null is a field's default."""
+
+    model: str | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        return False
+
+    def job(self) -> Job:
+        raise NotImplementedError
+
+    def reply(self, origin: Origin, choices: list[Choice]) -> Reply:
+        raise NotImplementedError
+
+
+def event(data: object) -> bytes:
+    return b"data: %b\n\n" % encode(data)
+
+
+def named_event(name: str, /, **fields: Any) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), event({"type": name, **fields}))

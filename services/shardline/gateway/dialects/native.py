@@ -1,0 +1,158 @@
+"""llama-server's own /completion."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import msgspec
+
+from shardline.engine.request import Sampling
+from shardline.gateway.dialects.accounting import Timings, TokenReport, token_reports
+from shardline.gateway.dialects.base import Origin, Reply, event
+from shardline.gateway.dialects.options import (
+    Choices,
+    Count,
+    Options,
+    Prompts,
+    TokenLimit,
+    split_prompts,
+)
+from shardline.gateway.generation.choice import Choice, Delta, Finish
+from shardline.gateway.generation.job import Job
+
+StopType = Literal["eos", "word", "limit"]
+_STOP_TYPES: dict[Finish | None, StopType] = {"end": "eos", "word": "word", "length": "limit"}
+
+
+class NativeRequest(Options, kw_only=True):
+    prompt: Prompts
+    n_predict: TokenLimit | None = None
+    max_tokens: TokenLimit | None = None
+    n_cmpl: Choices | None = None
+    n: Choices | None = None
+    n_probs: Count | None = None
+    return_tokens: bool | None = None
+    timings_per_token: bool | None = None
+    response_fields: list[str] | None = None
+
+    def job(self) -> Job:
+        prompts = split_prompts(self.prompt, "prompt")
+        return replace(
+            self.base_job(prompts, "prompt", self.n_predict, self.max_tokens),
+            choices=self.n_cmpl or self.n or 1,
+            num_logprobs=self.n_probs or None,
+        )
+
+    def reply(self, origin: Origin, choices: list[Choice]) -> Reply:
+        return NativeReply(origin, choices, self)
+
+
+class GenerationSettings(msgspec.Struct):
+    seed: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repeat_penalty: float
+    repeat_last_n: int
+    presence_penalty: float
+    frequency_penalty: float
+    n_predict: int
+    max_tokens: int
+
+    @classmethod
+    def of(cls, sampling: Sampling, max_tokens: int) -> "GenerationSettings":
+        values = msgspec.structs.asdict(sampling)
+        del values["logit_bias"]
+        return cls(**values, n_predict=max_tokens, max_tokens=max_tokens)
+
+
+class NativeChunk(msgspec.Struct, kw_only=True, omit_defaults=True):
+    index: int
+    content: str
+    tokens: list[int]
+    stop: bool
+    id_slot: int
+    tokens_predicted: int
+    tokens_evaluated: int
+    timings: Timings | None = None
+    completion_probabilities: list[TokenReport] | None = None
+
+
+class NativeResult(NativeChunk, kw_only=True):
+    model: str
+    prompt: str
+    generation_settings: GenerationSettings
+    has_new_line: bool
+    truncated: bool
+    stop_type: StopType
+    stopping_word: str
+    tokens_cached: int
+
+
+# One result, or a list for several prompts or choices. `response_fields` makes any object.
+NativeResults = NativeResult | list[NativeResult] | dict[str, Any]
+
+
+@dataclass
+class NativeReply(Reply):
+    options: NativeRequest
+
+    def whole(self) -> object:
+        results = [self._result(choice, streamed=False) for choice in self.choices]
+        return results[0] if len(results) == 1 else results
+
+    def chunk(self, delta: Delta) -> bytes:
+        choice, tokenizer = delta.choice, self.origin.tokenizer
+        chunk = NativeChunk(
+            index=choice.index,
+            content="".join([text for _, text in delta.texts]),
+            tokens=delta.tokens,
+            stop=False,
+            id_slot=-1,
+            tokens_predicted=len(choice.tokens),
+            tokens_evaluated=len(choice.request.prompt),
+            timings=Timings.of(choice) if self.options.timings_per_token else None,
+        )
+        if delta.logprobs:
+            chunk.completion_probabilities = token_reports(delta.tokens, delta.logprobs, tokenizer)
+        out = event(chunk) if chunk.tokens or chunk.content else b""
+        return out + event(self._result(choice, streamed=True)) if delta.finish else out
+
+    def _result(self, choice: Choice, streamed: bool) -> object:
+        request, tokenizer, content = choice.request, self.origin.tokenizer, choice.text("content")
+        result = NativeResult(
+            index=choice.index,
+            content="" if streamed else content,
+            tokens=choice.tokens if self.options.return_tokens and not streamed else [],
+            stop=True,
+            id_slot=-1,
+            tokens_predicted=len(choice.tokens),
+            tokens_evaluated=len(request.prompt),
+            timings=Timings.of(choice),
+            model=self.origin.model,
+            prompt=tokenizer.decode(request.prompt),
+            generation_settings=GenerationSettings.of(request.sampling, request.max_tokens),
+            has_new_line="\n" in content,
+            truncated=False,
+            stop_type=_STOP_TYPES[choice.finish],
+            stopping_word=choice.stop_word or "",
+            tokens_cached=choice.cached_tokens,
+        )
+        if choice.logprobs and not streamed:
+            reports = token_reports(choice.tokens, choice.logprobs, tokenizer)
+            result.completion_probabilities = reports
+        paths = self.options.response_fields
+        return _select(result, paths) if paths else result
+
+
+def _select(result: NativeResult, paths: list[str]) -> dict[str, Any]:
+    """The fields at paths such as "generation_settings/seed". Unknown paths are left out."""
+    selected = {}
+    for path in paths:
+        value: Any = result
+        for name in path.split("/"):
+            known = name in getattr(value, "__struct_fields__", ())
+            value = getattr(value, name) if known else None
+        if value is not None:
+            selected[path] = value
+    return selected

@@ -1,0 +1,37 @@
+"""What a client wants generated, whichever dialect it spoke."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardline.gateway.text.chat import Chat
+from shardline.gateway.text.grammar import Shape
+from shardline.gateway.text.pieces import ReasoningFormat
+
+RawPrompt = Sequence[str | int]  # text and token ids, in any mix
+
+
+@dataclass(frozen=True)
+class Job:
+    """None stands for the server's default."""
+
+    prompts: Chat | list[RawPrompt]
+    prompt_field: str  # where the prompts came from, for errors
+    choices: int = 1  # per prompt
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool | None = None
+    cache_prompt: bool | None = None
+
+    seed: int | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # by the names in `Sampling`
+    samplers: Sequence[str] | None = None  # llama-server's names, in the order to apply them
+    logit_bias: Sequence[tuple[int | str, float]] = ()  # text stands for each of its tokens
+    shape: Shape | None = None
+
+    reasoning_format: ReasoningFormat | None = None
+    reasoning_budget: int | None = None
+
+    num_logprobs: int | None = None  # alternatives with each token; None reports nothing
+    score_prompt: bool = False
+    embed: bool = False

@@ -1,0 +1,193 @@
+"""Turning a job into the fleet's requests. This is the slow part, and it is safe in threads."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from llguidance import LLMatcher
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from shardline.engine.grammar import Vocabulary, build_tokenizer
+from shardline.engine.request import Constraint, Request
+from shardline.gateway.generation.errors import PromptTooLong
+from shardline.gateway.generation.job import Job, RawPrompt
+from shardline.gateway.generation.sampling import SEEDS, first_seed, resolve_sampling
+from shardline.gateway.http.settings import ApiSettings, Pooling
+from shardline.gateway.text.chat import Chat
+from shardline.gateway.text.errors import RequestError
+from shardline.gateway.text.grammar import Calls, Lead, Shape, build_grammar, json_shape
+from shardline.gateway.text.model import TextModel
+from shardline.gateway.text.reply import Markup
+from shardline.gateway.text.template import THINK_CLOSE, Prompt
+from shardline.gateway.text.tool_formats import CALL_OPEN
+
+MAX_CHOICES = 1024  # prompts times `n`
+MAX_LOGPROBS = 1 << 22  # in one reply: its tokens times their alternatives
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How a thought is ended for the model, once it has grown too long."""
+
+    tokens: int
+    ending: list[int]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One choice of a job: what to ask of the fleet, and how to read its tokens."""
+
+    request: Request
+    stop: list[str]
+    markup: Markup = field(default_factory=Markup)
+    budget: Budget | None = None
+    # For a request that is sent again with its thought ended.
+    answer_constraint: Constraint | None = None
+
+
+class Preparer:
+    def __init__(self, text: TextModel, settings: ApiSettings, pooling: Pooling) -> None:
+        self._tokenizer = tokenizer = text.tokenizer
+        self._grammar_tokenizer = build_tokenizer(
+            Vocabulary(tokenizer.pieces, tokenizer.control_tokens, tokenizer.end_tokens)
+        )
+        self._template = text.template
+        self._settings = settings
+        self._pooling = pooling
+        thinking = {} if settings.reasoning is None else {"enable_thinking": settings.reasoning}
+        self._variables = {**settings.chat_template_kwargs, **thinking}
+        self._default_shape = None
+        if settings.json_schema is not None:
+            self._default_shape = json_shape("--json-schema", dict(settings.json_schema))
+        elif settings.grammar:
+            self._default_shape = Shape("--grammar", settings.grammar)
+
+    def render(self, chat: Chat) -> Prompt:
+        return self._template.render(chat, self._variables)
+
+    def tokenize(self, prompt: RawPrompt, field: str, eos: bool = False) -> NDArray[np.int64]:
+        """A prompt that starts with text gets a BOS, and one that starts with ids does not."""
+        tokens = self._tokenizer.encode_mixed(prompt, field)
+        starts_with_text = prompt and isinstance(prompt[0], str)
+        return self._tokenizer.add_special(tokens, eos) if starts_with_text else tokens
+
+    def shape(self, job: Job) -> Shape | None:
+        return None if job.embed else job.shape or self._default_shape
+
+    def prepare(self, job: Job, context: int, cache_scope: bytes) -> list[Task]:
+        """One task for each choice of each prompt, in that order."""
+        chat = job.prompts if isinstance(job.prompts, Chat) else None
+        if isinstance(job.prompts, Chat):
+            rendered = self.render(job.prompts)
+            prompts: list[RawPrompt] = [[rendered.text]]
+            markup = self._markup(job, job.prompts, rendered)
+        else:
+            prompts, markup = job.prompts, Markup()
+        num_choices = len(prompts) * job.choices
+        if num_choices > MAX_CHOICES:
+            problem = f"{num_choices} choices (prompts times n) pass the limit of {MAX_CHOICES}"
+            raise RequestError(job.prompt_field, problem)
+        encoded = [self._fitting_tokens(prompt, job, context) for prompt in prompts]
+
+        base = self._request(job, chat, markup, cache_scope)
+        budget = self._budget(job, markup)
+        answer_constraint = self._constraint(job, chat, "over") if budget else None
+        stop = [text for text in job.stop if text]
+        seed = first_seed(job, self._settings.seed)
+        tasks = []
+        for prompt in encoded:
+            max_tokens = self._max_tokens(job, len(prompt), context, num_choices)
+            for choice in range(job.choices):
+                sampling = replace(base.sampling, seed=(seed + choice) % SEEDS)
+                request = replace(base, prompt=prompt, max_tokens=max_tokens, sampling=sampling)
+                tasks.append(Task(request, stop, markup, budget, answer_constraint))
+        return tasks
+
+    def _fitting_tokens(self, prompt: RawPrompt, job: Job, context: int) -> list[int]:
+        tokens = self.tokenize(prompt, job.prompt_field, eos=job.embed)
+        if not len(tokens):
+            raise RequestError(job.prompt_field, "must not be empty")
+        if len(tokens) + (job.max_tokens != 0) > context:
+            raise PromptTooLong(job.prompt_field, len(tokens), context)
+        return tokens.tolist()  # type: ignore[no-any-return]
+
+    def _markup(self, job: Job, chat: Chat, prompt: Prompt) -> Markup:
+        may_call = chat.tools and chat.tool_choice.mode != "none"
+        return Markup(
+            prompt.thinking,
+            job.reasoning_format or self._settings.reasoning_format,
+            self._template.tool_format if may_call else None,
+            {tool.name: tool.parameters for tool in chat.tools},
+            chat.tool_choice.parallel,
+        )
+
+    def _request(self, job: Job, chat: Chat | None, markup: Markup, scope: bytes) -> Request:
+        """What all of the job's requests share."""
+        settings, tokenizer = self._settings, self._tokenizer
+        ignore_eos = settings.ignore_eos if job.ignore_eos is None else job.ignore_eos
+        banned = list(tokenizer.end_tokens) if ignore_eos else []
+        if chat and chat.tool_choice.mode == "none" and CALL_OPEN in tokenizer.markup_tokens:
+            banned.append(tokenizer.markup_tokens[CALL_OPEN])
+        return Request(
+            prompt=[],
+            max_tokens=0,
+            sampling=resolve_sampling(job, settings.sampling, tokenizer, banned),
+            stop_tokens=tokenizer.end_tokens,
+            constraint=self._constraint(job, chat, markup.thinking),
+            num_logprobs=job.num_logprobs and min(job.num_logprobs, len(tokenizer)),
+            score_prompt=job.score_prompt,
+            pooling=self._pooling if job.embed else None,
+            cache_prompt=settings.cache_prompt if job.cache_prompt is None else job.cache_prompt,
+            cache_scope=scope,
+        )
+
+    def _max_tokens(self, job: Job, prompt_size: int, context: int, num_choices: int) -> int:
+        wanted = self._settings.max_tokens if job.max_tokens is None else job.max_tokens
+        most = context - prompt_size if wanted is None else min(wanted, context - prompt_size)
+        if job.num_logprobs is None:
+            return most
+        per_token = max(min(job.num_logprobs, len(self._tokenizer)), 1)
+        room = MAX_LOGPROBS // (per_token * num_choices) - job.score_prompt * prompt_size
+        if room < (1 if job.max_tokens is None else most):
+            raise RequestError(
+                "logprobs",
+                f"the reply could pass the limit of {MAX_LOGPROBS} log-probabilities; "
+                "ask for fewer tokens or fewer alternatives",
+            )
+        return min(most, room)
+
+    def _budget(self, job: Job, markup: Markup) -> Budget | None:
+        tokens = job.reasoning_budget
+        if tokens is None:
+            tokens = self._settings.reasoning_budget
+        if tokens < 0 or markup.thinking == "over":
+            return None
+        return Budget(tokens, self._tokenizer.encode(self._template.thought_ending).tolist())
+
+    def _constraint(self, job: Job, chat: Chat | None, lead: Lead) -> Constraint | None:
+        shape, calls = self.shape(job), None
+        if chat and chat.tool_choice.mode == "required":
+            shape, calls = None, self._calls(chat)
+        elif chat and shape and chat.tools and chat.tool_choice.mode == "auto":
+            calls = self._calls(chat)
+        if shape is None and calls is None:
+            return None
+        # A thought that is known to be open runs without masks, up to the token that closes it.
+        after_token = self._tokenizer.markup_tokens.get(THINK_CLOSE) if lead == "open" else None
+        grammar = build_grammar(shape, calls, lead if after_token is None else "closed")
+        matcher = LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # Some faults show only at the first token.
+        if matcher.is_error():
+            problem = f"the grammar does not compile: {matcher.get_error()[:500].strip()}"
+            raise RequestError(shape.field if shape else "tools", problem)
+        return Constraint(grammar, after_token)
+
+    def _calls(self, chat: Chat) -> Calls:
+        choice, spelling = chat.tool_choice, self._template.tool_format
+        if spelling is None:
+            raise RequestError("tools", "this model's chat template has no known format for calls")
+        tools = [tool for tool in chat.tools if choice.name in (None, tool.name)]
+        if not tools:
+            missing = f"no tool is named {choice.name!r}" if choice.name else "there are no tools"
+            raise RequestError("tool_choice", missing)
+        return Calls(tools, spelling, choice.parallel and choice.name is None)

@@ -1,0 +1,59 @@
+"""The FastAPI application."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+
+from shardline.gateway.fleet.fleet import Fleet
+from shardline.gateway.http.access import Keys
+from shardline.gateway.http.errors import EXPECTED_ERRORS, handle_error
+from shardline.gateway.http.exchange import ExchangeMiddleware
+from shardline.gateway.http.routes.generate import add_generating_routes
+from shardline.gateway.http.routes.model import add_model_routes
+from shardline.gateway.http.routes.status import add_status_routes
+from shardline.gateway.http.routes.text import add_text_routes
+from shardline.gateway.http.routing import Routes
+from shardline.gateway.http.service import Service
+from shardline.gateway.http.settings import ApiSettings
+from shardline.gateway.text.model import TextModel
+from shardline.model.checkpoint import Checkpoint
+
+
+def create_app(
+    settings: ApiSettings, checkpoint: Checkpoint, text: TextModel, fleet: Fleet
+) -> FastAPI:
+    prefix = settings.api_prefix
+    app = FastAPI(
+        title="Shardline",
+        version=version("shardline"),
+        openapi_url=f"{prefix}/openapi.json",
+        docs_url=f"{prefix}/docs",
+        redoc_url=None,
+        exception_handlers=dict.fromkeys(EXPECTED_ERRORS, handle_error),
+    )
+    service = Service(settings, checkpoint, text, fleet)
+    routes = Routes(app, prefix, has_keys=bool(settings.api_keys))
+    add_generating_routes(routes, service)
+    add_text_routes(routes, service)
+    add_status_routes(routes, service)
+    add_model_routes(routes, service)
+    app.openapi = routes.openapi  # type: ignore[method-assign]
+
+    app.add_middleware(
+        ExchangeMiddleware,
+        keys=Keys(settings.api_keys),
+        metrics=service.metrics,
+        routes=routes.paths,
+        open_routes=routes.open,
+        quiet_routes=routes.quiet,
+    )
+    # Like llama-server, answer pages of any origin. Outermost, since preflights carry no key.
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=["*"],
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After", "X-Request-Id"],
+    )
+    return app

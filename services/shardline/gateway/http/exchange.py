@@ -1,0 +1,114 @@
+"""The frame around every request: its id, its key, and its line in the log and the metrics."""
+
+import logging
+import secrets
+import time
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardline.gateway.generation.choice import Choice
+from shardline.gateway.http.access import Keys
+from shardline.gateway.http.errors import error_response
+from shardline.gateway.metrics.requests import Outcome, RequestMetrics
+
+log = logging.getLogger(__name__)
+
+_OUTCOMES: dict[int, Outcome] = {401: "unauthorized", 429: "overloaded", 503: "unavailable"}
+
+
+@dataclass
+class Exchange:
+    """One request and what became of it. Routes find it in `request.state.exchange`."""
+
+    cache_scope: bytes
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    arrived_at: float = field(default_factory=time.monotonic)
+    status: int = 0  # none sent yet
+    interruption: Outcome | None = None  # an ending that the status does not show
+    choices: list[Choice] = field(default_factory=list)
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.interruption:
+            return self.interruption
+        by_class: Outcome = (
+            "ok" if self.status < 400 else "invalid" if self.status < 500 else "error"
+        )
+        return _OUTCOMES.get(self.status, by_class)
+
+
+@dataclass
+class ExchangeMiddleware:
+    """Plain ASGI, because Starlette's `BaseHTTPMiddleware` hides disconnects."""
+
+    app: ASGIApp
+    keys: Keys
+    metrics: RequestMetrics
+    routes: Container[str]  # all other paths share one label
+    open_routes: Container[str]  # answer without a key
+    quiet_routes: Container[str]  # polled by machines: not counted, and logged only for debugging
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        cache_scope = self.keys.scope(scope["headers"])
+        exchange = scope.setdefault("state", {})["exchange"] = Exchange(cache_scope or b"")
+
+        async def stamp(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+            await send(message)
+
+        try:
+            if cache_scope is None and scope["path"] not in self.open_routes:
+                raise HTTPException(401, "Invalid API Key", {"WWW-Authenticate": "Bearer"})
+            await self.app(scope, receive, stamp)
+        except ClientDisconnect:
+            exchange.interruption = "cancelled"
+        except Exception as error:
+            await error_response(error)(scope, receive, stamp)
+        finally:
+            self._record(scope, exchange)
+
+    def _record(self, scope: Scope, exchange: Exchange) -> None:
+        path, seconds = scope["path"], time.monotonic() - exchange.arrived_at
+        is_quiet = path in self.quiet_routes and exchange.status != 401
+        if not is_quiet:
+            self.metrics.finished(path if path in self.routes else "other", exchange.outcome)
+        if exchange.choices and exchange.outcome == "ok":
+            self.metrics.generated(seconds)
+        fields = {
+            "id": exchange.id,
+            "method": scope["method"],
+            "path": path[:200],
+            "status": exchange.status,
+            "outcome": exchange.outcome,
+            "total_ms": _milliseconds(seconds),
+            **_generation_fields(exchange),
+        }
+        log.log(logging.DEBUG if is_quiet else logging.INFO, "request", extra={"fields": fields})
+
+
+def _generation_fields(exchange: Exchange) -> dict[str, float]:
+    choices = exchange.choices
+    if not choices:
+        return {}
+    fields: dict[str, float] = {
+        "prompt_tokens": sum(len(choice.request.prompt) for choice in choices),
+        "cached_tokens": sum(choice.cached_tokens for choice in choices),
+        "completion_tokens": sum(len(choice.tokens) for choice in choices),
+    }
+    if choices[0].first_at:
+        fields["queue_ms"] = _milliseconds(choices[0].queue_seconds)
+        fields["first_token_ms"] = _milliseconds(choices[0].first_at - exchange.arrived_at)
+    return fields
+
+
+def _milliseconds(seconds: float) -> float:
+    return round(1e3 * seconds, 1)

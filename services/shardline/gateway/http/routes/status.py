@@ -1,0 +1,73 @@
+"""The routes that report on the server: probes, metrics and the cluster."""
+
+from typing import Any, Literal
+
+import msgspec
+from prometheus_client import generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from shardline.gateway.fleet.errors import Unavailable
+from shardline.gateway.http.routing import Routes, json_response
+from shardline.gateway.http.service import Service
+
+_NOT_READY = {
+    "loading": "Loading model",
+    "recovering": "No replica is ready",
+    "draining": "The server is shutting down",
+}
+_METRICS_TYPE = "text/plain; version=0.0.4"
+
+
+class Health(msgspec.Struct):
+    status: Literal["ok"]
+
+
+class Slot(msgspec.Struct):
+    """Sequences have no fixed slots here, so the first ones stand for those that are running."""
+
+    id: int
+    n_ctx: int
+    is_processing: bool
+
+
+def add_status_routes(routes: Routes, service: Service) -> None:
+    fleet, settings = service.fleet, service.settings
+
+    async def health(request: Request) -> Response:
+        if fleet.state != "ready":
+            raise Unavailable(_NOT_READY[fleet.state])
+        return json_response(Health("ok"))
+
+    async def live(request: Request) -> Response:
+        return json_response(Health("ok"))
+
+    async def metrics(request: Request) -> Response:
+        # Always the classic format: newer ones would escape the colon in "llamacpp:".
+        return Response(generate_latest(service.registry), media_type=_METRICS_TYPE)
+
+    async def cluster(request: Request) -> Response:
+        return json_response(fleet.describe())
+
+    async def slots(request: Request) -> Response:
+        if not settings.slots:
+            raise HTTPException(501, "This server was started with --no-slots")
+        count, running = fleet.max_running, fleet.statistics().running
+        if request.query_params.get("fail_on_no_slot") and running >= count:
+            raise Unavailable("no slot available")
+        return json_response([Slot(i, fleet.context, i < running) for i in range(count)])
+
+    routes.add("/health /v1/health", health, "Readiness", gives=Health, is_open=True, is_quiet=True)
+    routes.add("/livez", live, "Liveness", gives=Health, is_open=True, is_quiet=True)
+    routes.add(
+        "/metrics",
+        metrics,
+        "Prometheus metrics",
+        or_text="text/plain",
+        is_open=settings.public_metrics,
+        is_quiet=True,
+    )
+    routes.add("/cluster", cluster, "Replicas and their stages", gives=dict[str, Any])
+    query = {"fail_on_no_slot": "If set, a server with no free slot answers 503."}
+    routes.add("/slots", slots, "Busy and free slots", gives=list[Slot], query=query, is_quiet=True)

@@ -1,0 +1,111 @@
+"""Registering routes whose bodies are msgspec types, and describing them in OpenAPI.
+
+FastAPI would describe and validate Pydantic models itself. msgspec does both from one type too,
+and is quick enough to run on the event loop for every token.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from starlette.requests import Request
+from starlette.responses import Response
+
+from shardline.gateway.dialects.base import Error, encode
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_KEY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "apiKey": {"type": "apiKey", "in": "header", "name": "X-Api-Key"},
+}
+
+
+def json_response(value: object) -> Response:
+    return Response(encode(value), media_type="application/json")
+
+
+class Routes:
+    def __init__(self, app: FastAPI, prefix: str, has_keys: bool) -> None:
+        self.paths: set[str] = set()
+        self.open: set[str] = set()
+        self.quiet: set[str] = set()
+        self._app = app
+        self._prefix = prefix
+        self._has_keys = has_keys
+        # Each type, with the object in an operation that is to hold its schema.
+        self._schemas: list[tuple[Any, dict[str, Any]]] = []
+        self._operations: dict[tuple[str, str], dict[str, Any]] = {}
+
+    def add(
+        self,
+        paths: str,
+        endpoint: Endpoint,
+        summary: str,
+        *,
+        takes: Any = None,
+        gives: Any = None,
+        or_text: str | None = None,
+        query: dict[str, str] | None = None,
+        is_open: bool = False,
+        is_quiet: bool = False,
+    ) -> None:
+        """Serve `paths`, which spaces separate, by POST if the route `takes` a body, or by GET.
+
+        It `gives` JSON of that type, `or_text` of that media type. `query` explains parameters.
+        """
+        success = self._json(gives) if gives else {}
+        if or_text:
+            success[or_text] = {"schema": {"type": "string"}}
+        operation: dict[str, Any] = {
+            "parameters": [
+                {"name": name, "in": "query", "description": meaning, "schema": {"type": "string"}}
+                for name, meaning in (query or {}).items()
+            ],
+            "responses": {
+                "200": {"description": "Success", "content": success},
+                "default": {"description": "Failure", "content": self._json(Error)},
+            },
+        }
+        if takes:
+            operation["requestBody"] = {"required": True, "content": self._json(takes)}
+        if self._has_keys and not is_open:
+            operation["security"] = [{name: []} for name in _KEY_SCHEMES]
+
+        method = "post" if takes else "get"
+        for name in paths.split():
+            path = self._prefix + name
+            identifier = name.strip("/").replace("/", "_") or "index"
+            self._app.add_api_route(
+                path, endpoint, methods=[method], summary=summary, operation_id=identifier
+            )
+            if not takes:  # Load balancers probe with HEAD.
+                self._app.add_api_route(path, endpoint, methods=["head"], include_in_schema=False)
+            self._operations[path, method] = operation
+            self.paths.add(path)
+            if is_open:
+                self.open.add(path)
+            if is_quiet:
+                self.quiet.add(path)
+
+    def openapi(self) -> dict[str, Any]:
+        app = self._app
+        if app.openapi_schema is None:
+            schemas, components = msgspec.json.schema_components(
+                [kind for kind, _ in self._schemas], ref_template="#/components/schemas/{name}"
+            )
+            for (_, holder), schema in zip(self._schemas, schemas, strict=True):
+                holder["schema"] = schema
+            document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+            for (path, method), operation in self._operations.items():
+                document["paths"][path][method] |= operation
+            document["components"] = {"schemas": components, "securitySchemes": _KEY_SCHEMES}
+            app.openapi_schema = document
+        return app.openapi_schema
+
+    def _json(self, kind: Any) -> dict[str, Any]:
+        holder: dict[str, Any] = {}
+        self._schemas.append((kind, holder))
+        return {"application/json": holder}

@@ -1,0 +1,74 @@
+"""A cursor over text that is still arriving, for parsers written as plain sequential code.
+
+A parser is a generator that yields when it needs more text. It sees the end of the text only
+once there is no more to come, so its result cannot depend on how the text was cut.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from shardline.gateway.text.markers import find_marker
+
+T = TypeVar("T")
+Parse = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.text = ""  # what has arrived and is not yet read
+        self.ended = False
+
+    def take(self, count: int) -> str:
+        taken, self.text = self.text[:count], self.text[count:]
+        return taken
+
+    def skip_space(self) -> Parse[None]:
+        self.text = self.text.lstrip()
+        while not self.text and not self.ended:
+            yield
+            self.text = self.text.lstrip()
+
+    def sees(self, literal: str) -> Parse[bool]:
+        """Whether `literal` comes next, after any white space. Reads nothing."""
+        while not self.ended and literal[:-1].startswith(self.text.lstrip()):
+            yield
+        return self.text.lstrip().startswith(literal)
+
+    def accept(self, literal: str) -> Parse[bool]:
+        """Read white space and `literal`, if they come next."""
+        if seen := (yield from self.sees(literal)):
+            self.text = self.text.lstrip().removeprefix(literal)
+        return seen
+
+    def match(self, pattern: re.Pattern[str], reach: int) -> Parse[re.Match[str] | None]:
+        """Match within the next `reach` characters. More text must not change a match."""
+        while not (match := pattern.match(self.text, 0, reach)):
+            if self.ended or len(self.text) >= reach:
+                break
+            yield
+        return match
+
+    def until(self, markers: Sequence[str], sink: Sink, trim: bool = False) -> Parse[str | None]:
+        """Pass text to `sink` up to a marker, then read and return it; or None at the end.
+
+        `trim` drops the white space before the marker.
+        """
+        while True:
+            at, marker = find_marker(self.text, markers)
+            if marker is None and self.ended:
+                sink(self.take(len(self.text)))
+                return None
+            passed = len(self.text[:at].rstrip()) if trim else at
+            sink(self.take(passed))
+            if marker is not None:
+                self.take(at - passed + len(marker))
+                return marker
+            yield
+
+    def collect(self, *markers: str) -> Parse[tuple[str, str | None]]:
+        """The text up to a marker, and the marker."""
+        parts: list[str] = []
+        marker = yield from self.until(markers, parts.append)
+        return "".join(parts), marker

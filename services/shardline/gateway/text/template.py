@@ -1,0 +1,151 @@
+"""A chat template: what it can do, and the prompt that it makes of a conversation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from shardline.gateway.text.chat import Chat, Message, Tool, ToolCall
+from shardline.gateway.text.errors import RequestError
+from shardline.gateway.text.sandbox import RenderError, Template
+from shardline.gateway.text.tool_formats import recognize_format
+
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+# Where a reply starts: inside a thought, where the model may open one, or past any.
+Thinking = Literal["open", "possible", "over"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    thinking: Thinking
+
+
+class ChatTemplate:
+    def __init__(self, source: str, bos: str = "", eos: str = "") -> None:
+        """Raises `RenderError` unless `source` is valid Jinja."""
+        self.source = source
+        self.tool_format = recognize_format(source)
+        self.thinks = THINK_CLOSE in source or THINK_OPEN in source
+        # What ends a thought that the model did not end itself, spaced as in its training.
+        spaced = f"{THINK_CLOSE}\\n" in source or f"{THINK_CLOSE}\n\n" in source
+        self.thought_ending = f"\n{THINK_CLOSE}\n\n" if spaced else THINK_CLOSE
+        self._template = Template(source)
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+        self.takes_system = self._shows_system_after([])
+        self._takes_late_system = self._shows_system_after(
+            [Message("user", "a"), Message("assistant", "b")]
+        )
+
+    def render(self, chat: Chat, defaults: Mapping[str, object]) -> Prompt:
+        """The prompt for the next reply, or for the rest of a final assistant message."""
+        messages = self._place_system_messages(chat.messages)
+        last = messages[-1]
+        continued = chat.add_generation_prompt and last.role == "assistant" and not last.tool_calls
+        chat = replace(chat, messages=messages[:-1] if continued else messages)
+        try:
+            text = self._render(chat, defaults)
+        except RenderError as error:
+            raise RequestError("messages", f"the chat template failed: {error}") from error
+        started = self._start_reply(text, last) if continued else ""
+        # An earlier message may end in a tag too, so look at the reply's own turn only.
+        turn = text.rstrip()[-len(THINK_CLOSE) :] + started
+        return Prompt(text + started, self._thinking(turn, bool(started)))
+
+    def _start_reply(self, prompt: str, message: Message) -> str:
+        """What the model would have written after `prompt` to get as far as `message`."""
+        is_open = prompt.rstrip().endswith(THINK_OPEN)
+        if is_open and message.content.lstrip().startswith(THINK_OPEN):
+            return message.content.lstrip().removeprefix(THINK_OPEN).lstrip()
+        if is_open:
+            thought = message.reasoning
+        elif message.reasoning and self.thinks and not prompt.rstrip().endswith(THINK_CLOSE):
+            thought = f"{THINK_OPEN}\n{message.reasoning}"
+        else:
+            return message.content
+        return thought + self.thought_ending + message.content if message.content else thought
+
+    def _thinking(self, turn: str, started: bool) -> Thinking:
+        if turn.rfind(THINK_OPEN) > turn.rfind(THINK_CLOSE):
+            return "open"
+        return "possible" if self.thinks and not started and THINK_CLOSE not in turn else "over"
+
+    def _render(self, chat: Chat, defaults: Mapping[str, object]) -> str:
+        variables = {
+            "enable_thinking": True,
+            "date_string": datetime.now().strftime("%d %b %Y"),
+            **defaults,
+            **chat.variables,
+            **self._tokens,
+            "messages": [_message_variable(message) for message in chat.messages],
+            "add_generation_prompt": chat.add_generation_prompt,
+        }
+        if chat.tools:
+            variables["tools"] = [_tool_variable(tool) for tool in chat.tools]
+        return self._template.render(variables)
+
+    def _shows_system_after(self, earlier: list[Message]) -> bool:
+        probe = "A system message."
+        chat = Chat([*earlier, Message("system", probe), Message("user", "c")])
+        try:
+            return probe in self._render(chat, {})
+        except RenderError:
+            return False
+
+    def _place_system_messages(self, messages: list[Message]) -> list[Message]:
+        """Fold the system messages that the template would refuse or drop into their neighbours.
+
+        Late ones stay where they are, as the user's words, so that the cached prefix holds.
+        """
+        placed: list[Message] = []
+        folding = False
+        for message in messages:
+            follows_folded, folding = folding, False
+            if message.role == "developer":
+                message = replace(message, role="system")
+            if message.role == "system" and not self._takes_late_system:
+                folding = True
+                leads = not placed or placed[-1].role == "system"
+                if not (leads and self.takes_system):
+                    message = replace(message, role="user")
+            if (folding or follows_folded) and placed and placed[-1].role == message.role:
+                message = replace(message, content=f"{placed.pop().content}\n\n{message.content}")
+            placed.append(message)
+        return placed
+
+
+def _message_variable(message: Message) -> dict[str, object]:
+    # Templates test for the presence of these keys, so empty ones are left out.
+    optional = {
+        "reasoning_content": message.reasoning,
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_call_variable(call) for call in message.tool_calls],
+    }
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **present}
+
+
+def _call_variable(call: ToolCall) -> dict[str, object]:
+    try:
+        arguments = msgspec.json.decode(call.arguments.strip() or "{}", type=dict)
+    except (msgspec.DecodeError, RecursionError) as error:
+        problem = f"the arguments of a call to {call.name!r} are not a JSON object: {error}"
+        raise RequestError("messages", problem) from error
+    function = {"name": call.name, "arguments": arguments}
+    return {"type": "function", "function": function, "id": call.id}
+
+
+def _tool_variable(tool: Tool) -> dict[str, object]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}

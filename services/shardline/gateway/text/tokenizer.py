@@ -1,0 +1,175 @@
+"""A GGUF file's vocabulary: text to ids, and ids to bytes."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+from gguf import TokenType
+from numpy.typing import NDArray
+from tokenizers import AddedToken
+
+from shardline.gateway.text.encoders import (
+    SPACE,
+    bpe_encoder,
+    read_pre_tokenizer,
+    sentencepiece_encoder,
+)
+from shardline.gateway.text.errors import RequestError
+from shardline.model.checkpoint import Checkpoint
+
+# A file names at most one token of each kind, but a model may end its turn with any of these.
+END_KINDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+END_TEXTS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<end_of_turn>", "<EOT>", "<｜end▁of▁sentence｜>"),
+    *("<|fim_pad|>", "<|repo_name|>", "<reponame>", "<|file_sep|>", "<fim_pad>"),
+)
+# These end a turn only where they are control tokens: Qwen has "</s>" as an ordinary word.
+END_CONTROL_TEXTS = ("</s>",)
+# GLM has no closing token. Its turn ends where the next one opens.
+GLM_END_TEXTS = ("<|user|>", "<|observation|>")
+# The reply parser and grammars read these as text, even in files that type them as control.
+MARKUP = frozenset(
+    f"<{slash}{name}>"
+    for name in ("think", "tool_call", "arg_key", "arg_value")
+    for slash in ("", "/")
+)
+
+
+def _byte_table() -> dict[int, int]:
+    """From byte-level BPE's characters to those that `surrogateescape` encodes as their bytes."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    spelled = {byte: byte for byte in printable} | dict(enumerate(others, start=256))
+    return {char: byte if byte < 128 else 0xDC00 + byte for char, byte in spelled.items()}
+
+
+_BYTE_TABLE = _byte_table()
+_HIDDEN_TYPES = frozenset((TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED))
+_MATCHED_TYPES = frozenset((TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED))
+
+
+def check_tokenizer(checkpoint: Checkpoint) -> None:
+    """Refuse a file whose kind of tokenizer is unknown, without building it."""
+    read_pre_tokenizer(checkpoint)
+
+
+class Tokenizer:
+    """Immutable once built, so threads may share it."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        try:
+            self._load(checkpoint)
+        except (ValueError, IndexError) as error:
+            raise checkpoint.error(f"the vocabulary is damaged: {error}") from error
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        pre = read_pre_tokenizer(checkpoint)
+        texts = checkpoint.strings("tokenizer.ggml.tokens")
+        types: list[int] = checkpoint.array("tokenizer.ggml.token_type").tolist()
+        if len(types) != len(texts):
+            raise ValueError(f"it has {len(texts)} tokens but {len(types)} token types")
+        ids = {text: token for token, text in enumerate(texts)}
+        self.is_sentencepiece = pre is None
+
+        named = _named_tokens(checkpoint, len(texts))
+        if pre is None:
+            named = {"bos": 1, "eos": 2} | named
+        self.bos = named.get("bos")
+        self.eos = named.get("eos")
+        self.add_bos = checkpoint.get("tokenizer.ggml.add_bos_token", bool, not pre or pre.add_bos)
+        self.add_eos = checkpoint.get("tokenizer.ggml.add_eos_token", bool, False)
+
+        is_glm = checkpoint.get("tokenizer.ggml.pre", str, "") == "glm4"
+        ends = [ids[text] for text in END_TEXTS + is_glm * GLM_END_TEXTS if text in ids]
+        for token in ends:
+            types[token] = TokenType.CONTROL
+        ends += [ids[t] for t in END_CONTROL_TEXTS if t in ids and types[ids[t]] in _HIDDEN_TYPES]
+        self.end_tokens = sorted({*ends, *(named[kind] for kind in END_KINDS if kind in named)})
+        if not self.end_tokens:
+            raise ValueError("it has no token that ends a reply")
+
+        # Every token's bytes. Control tokens are spelled out here, and left out of replies.
+        piece = _sentencepiece_bytes if pre is None else _bpe_bytes
+        self.pieces = list(map(piece, texts, types))
+        self.control_tokens = frozenset(
+            token
+            for token, kind in enumerate(types)
+            if kind in _HIDDEN_TYPES and texts[token] not in MARKUP
+        ).union(self.end_tokens)
+        self.markup_tokens = {text: ids[text] for text in MARKUP if text in ids}
+
+        if pre is None:
+            scores = checkpoint.array("tokenizer.ggml.scores").tolist()
+            space_prefix = checkpoint.get("tokenizer.ggml.add_space_prefix", bool, True)
+            encoder = sentencepiece_encoder(ids, scores, space_prefix)
+        else:
+            encoder = bpe_encoder(ids, checkpoint.strings("tokenizer.ggml.merges"), pre)
+        encoder.add_tokens(
+            [
+                AddedToken(text, special=kind != TokenType.USER_DEFINED, normalized=False)
+                for text, kind in zip(texts, types, strict=True)
+                if kind in _MATCHED_TYPES and text
+            ]
+        )
+        self._encoder = encoder.compile()
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def encode(self, text: str, parse_special: bool = True) -> NDArray[np.int64]:
+        """The text's ids, without BOS. An array, as a list of millions would hold the GIL."""
+        encoding = self._encoder.encode(text, encode_special_tokens=not parse_special)
+        return np.from_dlpack(encoding.ids_dlpack)
+
+    def encode_mixed(
+        self, items: Sequence[str | int], field: str, parse_special: bool = True
+    ) -> NDArray[np.int64]:
+        """The ids of a request's `field`, which holds texts and ids."""
+        runs = [np.empty(0, np.int64)]
+        for kind, run in groupby(items, type):
+            if kind is str:
+                runs += (self.encode(str(text), parse_special) for text in run)
+            else:
+                runs.append(np.fromiter(run, np.int64))
+                self.check(runs[-1].max(), field)
+        return np.concatenate(runs)
+
+    def check(self, token: int, field: str) -> None:
+        if token >= len(self):
+            raise RequestError(field, f"token {token} is outside the vocabulary of {len(self)}")
+
+    def add_special(self, tokens: NDArray[np.int64], eos: bool) -> NDArray[np.int64]:
+        """Add the BOS, and with `eos` the EOS, that the file asks for and `tokens` lacks."""
+        if self.add_bos and self.bos is not None and self.bos not in tokens[:1]:
+            tokens = np.insert(tokens, 0, self.bos)
+        if eos and self.add_eos and self.eos is not None and self.eos not in tokens[-1:]:
+            tokens = np.append(tokens, self.eos)
+        return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        """The text with control tokens spelled out, and U+FFFD for invalid UTF-8."""
+        return b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
+
+    def spell(self, token: int | None) -> str:
+        return "" if token is None else self.decode([token])
+
+
+def _named_tokens(checkpoint: Checkpoint, size: int) -> dict[str, int]:
+    named = {
+        kind: checkpoint.get(f"tokenizer.ggml.{kind}_token_id", int, -1)
+        for kind in ("bos", *END_KINDS)
+    }
+    return {kind: token for kind, token in named.items() if 0 <= token < size}
+
+
+def _bpe_bytes(text: str, kind: int) -> bytes:
+    if kind in _MATCHED_TYPES:
+        return text.encode()
+    return text.translate(_BYTE_TABLE).encode(errors="surrogateescape")
+
+
+def _sentencepiece_bytes(text: str, kind: int) -> bytes:
+    if kind == TokenType.BYTE:
+        return bytes.fromhex(text[3:5])  # "<0x0A>"
+    return (text if kind in _MATCHED_TYPES else text.replace(SPACE, " ")).encode()
