@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shardline.kernels.batch import Limits
+from shardline.worker.devices.launch_queues import LaunchQueues
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class StagePlan:
     threads: int = 1
     node: str | None = None  # Ray's node id; None is this machine
     gpu_uuid: str | None = None
+    launch_queues: LaunchQueues | None = None  # None on the CPU
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,44 @@
+"""Keeps Ray from talking to anything but the cluster's own nodes.
+
+Stock Ray asks cloud metadata services where it is, reports usage even when that is switched off,
+and finds its own address by connecting to a public one. No setting stops these, so this module
+replaces private names. That is why Ray is pinned to a minor version.
+"""
+
+import os
+
+LOOPBACK = "127.0.0.1"
+# Nothing large passes through Ray's object store. This is close to the least that it takes.
+OBJECT_STORE_BYTES = 80 << 20
+# Without this, Ray takes a /dev/accel* file for a TPU and asks a metadata service about it.
+NO_ACCELERATORS = {"TPU": 0}
+
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: children skip the address lookup
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` ships the working directory to workers
+    "RAY_enable_gpu_metrics_collection": "0",
+    "RAY_worker_niceness": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # placement budgets memory
+    "RAY_kill_worker_timeout_milliseconds": "200",  # the grace of a frozen process that we kill
+    # These notice a node that is cut off in 9 s rather than 65.
+    "RAY_health_check_initial_delay_ms": "1000",
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_failure_threshold": "3",
+}
+
+
+def quiet_ray(node_ip: str) -> None:
+    """Call this before anything imports Ray, which reads the environment as it loads."""
+    os.environ.update(_ENVIRONMENT)
+    from ray._private import node, ray_constants, services
+
+    ray_constants.ENABLE_RAY_CLUSTER = True  # this process may still join a cluster
+    for owner, name, replacement in (
+        (node.Node, "start_api_server", lambda self, **options: None),
+        (node.Node, "start_monitor", lambda self, **options: None),
+        (services, "node_ip_address_from_perspective", lambda address=None: node_ip),
+    ):
+        getattr(owner, name)  # fails loudly if Ray has renamed it
+        setattr(owner, name, replacement)

@@ -1,0 +1,201 @@
+"""Finds room on a shared cluster: it surveys nodes, reserves GPUs, and replaces lost nodes."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from shardline.engine.cluster.actor import Actor, ActorError
+from shardline.engine.cluster.cluster import Cluster, ClusterError, Node
+from shardline.engine.cluster.node import gpu_resource
+from shardline.engine.placement.errors import PlacementError
+from shardline.engine.plan import Plan, StagePlan
+from shardline.model.checkpoint import Checkpoint
+from shardline.model.errors import ModelError
+from shardline.worker.devices.gpus import Gpu
+from shardline.worker.devices.inventory import Inventory, take_inventory
+from shardline.worker.devices.launch_queues import LaunchQueues
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_RETRY_SECONDS = 1.0
+_PROBE_SECONDS = 60.0
+
+
+class Probe:
+    """Runs on a node to look at it. One that holds a GPU's resource stays, as its reservation."""
+
+    def inventory(self, with_gpus: bool) -> Inventory:
+        return take_inventory(with_gpus)
+
+    def check_model(self, path: Path, fingerprint: str) -> str | None:
+        """What is wrong with this node's copy."""
+        try:
+            same = Checkpoint.open(path).fingerprint == fingerprint
+        except ModelError as error:
+            return str(error)
+        return None if same else f"{path} differs from the server's file."
+
+
+class _NotYet(Exception):
+    """A node that is still to come could change this."""
+
+
+class Site:
+    def __init__(self, cluster: Cluster, checkpoint: Checkpoint | None, with_gpus: bool) -> None:
+        self._cluster = cluster
+        self._model = checkpoint and (checkpoint.path.absolute(), checkpoint.fingerprint)
+        self._with_gpus = with_gpus
+        self._stages: list[StagePlan] = []  # of all replicas
+        self._reserved: dict[tuple[str | None, str], Actor] = {}  # by node and device
+        self._surveying = asyncio.Lock()
+
+    async def inventories(self, nodes: int) -> list[Inventory]:
+        surveys = await self._until_done(partial(self._survey_all, nodes))
+        return [inventory for inventory, _ in surveys]
+
+    async def place(self, place: Callable[[Sequence[Inventory]], Plan], nodes: int) -> Plan:
+        async def attempt() -> Plan:
+            surveys = await self._survey_all(nodes)
+            try:
+                plan = place([inventory for inventory, _ in surveys])
+            except PlacementError as error:
+                raise _NotYet(str(error)) from error
+            stages = [stage for replica in plan.replicas for stage in replica.stages]
+            for inventory, problem in surveys:
+                if problem and any(stage.node == inventory.node for stage in stages):
+                    raise ClusterError(problem)
+            self._stages = stages
+            return plan
+
+        return await self._until_done(attempt)
+
+    async def rehouse(self, stages: Sequence[StagePlan]) -> list[StagePlan]:
+        """The same stages, but those of a lost node on another, as soon as one has room."""
+        return [await self._until_done(partial(self._rehouse, stage)) for stage in stages]
+
+    async def _rehouse(self, stage: StagePlan) -> StagePlan:
+        alive = await self._cluster.nodes()
+        if stage.node is None or any(node.id == stage.node for node in alive):
+            return stage
+        problems = []
+        for node in sorted(alive, key=self._planned_bytes):
+            inventory, problem = await self._survey(node)
+            if problem:
+                problems.append(problem)
+            elif moved := self._fit(stage, inventory, self._planned_bytes(node)):
+                log.info("Moving a stage to %s on %s", moved.device, node)
+                self._stages[self._stages.index(stage)] = moved
+                return moved
+        lost = self._cluster.node(stage.node)
+        raise _NotYet(" ".join([f"None has room for the stage that {lost} ran.", *problems]))
+
+    def _planned_bytes(self, node: Node) -> int:
+        return sum(stage.memory_bytes for stage in self._stages if stage.node == node.id)
+
+    def _fit(self, stage: StagePlan, inventory: Inventory, planned: int) -> StagePlan | None:
+        # Mapped weights and untouched pages count as available, so go by the plan as well.
+        host_bytes = min(inventory.available_bytes, inventory.total_bytes - planned)
+        if stage.device == "CPU":
+            threads = min(stage.threads, inventory.threads)
+            fits = stage.memory_bytes <= host_bytes
+            return replace(stage, node=inventory.node, threads=threads) if fits else None
+        queues = stage.launch_queues
+        if inventory.tegra and queues and queues.scaled_by_auto:
+            queues = LaunchQueues("1x", f"never scaled on a Jetson: {inventory.tegra}")
+        for gpu in inventory.gpus:
+            free = host_bytes if gpu.free_bytes is None else gpu.free_bytes
+            if not gpu.problem and stage.memory_bytes <= free:
+                moved = replace(stage, node=inventory.node, device=gpu.device, gpu_uuid=gpu.uuid)
+                return replace(moved, launch_queues=queues)
+        return None
+
+    async def _until_done(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        said = ""
+        while True:
+            async with self._surveying:
+                try:
+                    return await attempt()
+                except (_NotYet, ActorError, TimeoutError) as error:
+                    reason = str(error) if isinstance(error, _NotYet) else "One does not answer."
+                finally:
+                    await self._release_unused()
+            if reason != said:
+                log.info("Waiting for nodes: %s", reason)
+            said = reason
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _survey_all(self, nodes: int) -> list[tuple[Inventory, str | None]]:
+        alive = await self._cluster.nodes()
+        if len(alive) < nodes:
+            raise _NotYet(f"{len(alive)} of {nodes} have joined.")
+        return await asyncio.gather(*map(self._survey, alive))
+
+    async def _survey(self, node: Node) -> tuple[Inventory, str | None]:
+        """Reserves every GPU that is free. Returns too what is wrong with the node's model file."""
+        probe = await self._cluster.spawn(Probe, node=node.id)
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                inventory: Inventory = await probe.call("inventory", self._with_gpus)
+                problem = self._model and await probe.call("check_model", *self._model)
+                held = await self._reserve(node, inventory.gpus)
+        finally:
+            await probe.kill()
+        gpus = tuple(
+            gpu if gpu.problem or gpu in held else replace(gpu, problem="it is reserved in Ray")
+            for gpu in inventory.gpus
+        )
+        return replace(inventory, node=node.id, gpus=gpus), problem and f"On node {node}: {problem}"
+
+    async def _reserve(self, node: Node, gpus: Sequence[Gpu]) -> list[Gpu]:
+        if not gpus:
+            return []
+        unclaimed = await self._cluster.unclaimed(node)
+        if gpu_resource(gpus[0].index) in node.resources:  # one of `shardline node`'s
+            claims = [
+                self._claim(node, gpu) for gpu in gpus if gpu_resource(gpu.index) in unclaimed
+            ]
+        else:
+            claims = [self._claim_any(node, gpus) for _ in range(int(unclaimed.get("GPU", 0)))]
+        return await asyncio.gather(*claims)
+
+    async def _claim(self, node: Node, gpu: Gpu) -> Gpu:
+        holder = await self._cluster.spawn(
+            Probe, node=node.id, resources={gpu_resource(gpu.index): 1}
+        )
+        await holder.call("inventory", False)
+        self._reserved[node.id, gpu.device] = holder
+        return gpu
+
+    async def _claim_any(self, node: Node, gpus: Sequence[Gpu]) -> Gpu:
+        """Ray chooses the card, and shows the holder no other."""
+        holder = await self._cluster.spawn(Probe, node=node.id, num_gpus=1)
+        visible = {gpu.uuid for gpu in (await holder.call("inventory", True)).gpus}
+        gpu = next((gpu for gpu in gpus if gpu.uuid in visible), None)
+        if gpu is None:
+            raise _NotYet(f"{node} hands out a GPU that NVML does not list.")
+        self._reserved[node.id, gpu.device] = holder
+        return gpu
+
+    async def _release_unused(self) -> None:
+        used = {(stage.node, stage.device) for stage in self._stages}
+        for card in self._reserved.keys() - used:
+            await self._reserved.pop(card).kill()
+
+
+def survey(address: str, nodes: int, with_gpus: bool) -> list[Inventory]:
+    """What placement would find on a cluster now. Nothing stays reserved."""
+
+    async def visit() -> list[Inventory]:
+        cluster = Cluster(address)
+        try:
+            await cluster.start()
+            return await Site(cluster, None, with_gpus).inventories(nodes)
+        finally:
+            await cluster.close()
+
+    return asyncio.run(visit())

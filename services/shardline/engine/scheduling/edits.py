@@ -1,0 +1,67 @@
+"""The logit edits of one sequence: its biases, and the token counts that penalties need."""
+
+import math
+from array import array
+
+import numpy as np
+
+from shardline.engine.request import Sampling
+from shardline.kernels.batch import EDIT
+
+_LARGEST = 1e30  # fits float32, with room to add a logit
+
+
+def as_float32(value: float) -> float:
+    return value if math.isinf(value) else min(max(value, -_LARGEST), _LARGEST)
+
+
+def has_penalties(sampling: Sampling) -> bool:
+    penalties = (sampling.repeat_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+    return sampling.repeat_last_n != 0 and penalties != (1.0, 0.0, 0.0)
+
+
+class Edits:
+    """`batch.EDIT` records, kept up to date as the window of counted tokens slides."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._window = sampling.repeat_last_n if has_penalties(sampling) else 0
+        biases = [(token, 0, as_float32(bias)) for token, bias in sampling.logit_bias.items()]
+        # Three words per record. Those with a bias come first and never leave.
+        self._words = array("i", np.array(biases, EDIT).tobytes())
+        self._biased_words = len(self._words)
+        self._offsets = {token: 3 * index for index, token in enumerate(sampling.logit_bias)}
+        self._start = self._stop = 0  # the counted tokens
+
+    def at(self, tokens: "array[int]", position: int) -> "array[int]":
+        """The records for the row at `position`, whose own token the sampler counts itself."""
+        if self._window:
+            start = max(0, position + 1 - self._window) if self._window > 0 else 0
+            self._slide(tokens, start, position)
+        return self._words
+
+    def _slide(self, tokens: "array[int]", start: int, stop: int) -> None:
+        # After a pre-emption has dropped steps in flight, the window can move backwards too.
+        for gone in (
+            tokens[self._start : min(start, self._stop)],
+            tokens[max(stop, self._start) : self._stop],
+        ):
+            for token in gone:
+                self._count(token, -1)
+        for come in (
+            tokens[start : min(self._start, stop)],
+            tokens[max(self._stop, start) : stop],
+        ):
+            for token in come:
+                self._count(token, 1)
+        self._start, self._stop = start, stop
+
+    def _count(self, token: int, change: int) -> None:
+        words = self._words
+        offset = self._offsets.setdefault(token, len(words))
+        if offset == len(words):
+            words.extend((token, 0, 0))
+        words[offset + 1] += change
+        if words[offset + 1] == 0 and offset >= self._biased_words:
+            self._offsets[words[-3]] = offset
+            words[offset : offset + 3] = words[-3:]
+            del words[-3:], self._offsets[token]

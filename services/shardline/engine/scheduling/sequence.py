@@ -1,0 +1,80 @@
+"""One request, as the scheduler tracks it."""
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.engine.request import Request, Sampling, TokenLogprobs
+from shardline.engine.scheduling.edits import Edits, as_float32, has_penalties
+from shardline.kernels.batch import PAGE_TOKENS
+
+NO_MASK = b""
+_MAX_INT32 = 2**31 - 1
+
+
+class Sequence:
+    """Steps have been built for positions below `scheduled`.
+
+    Past the prefill, `scheduled` is len(tokens) - 1 when nothing is in flight, and one more for
+    each sample that is.
+    """
+
+    def __init__(
+        self, id: int, request: Request, emitted: list[int], context: int, arrived: float
+    ) -> None:
+        self.id = id
+        self.request = request
+        self.arrived: float | None = arrived  # None once it has been admitted
+        self.tokens = array("i", request.prompt + emitted)
+        # Its length when it ends. The last token is never an input, so it needs no position.
+        self.final_length = min(len(request.prompt) + request.max_tokens, context + 1)
+        self.stop_tokens = frozenset(request.stop_tokens)
+        self.keys: list[bytes] = []  # of its full pages, as far as they were needed
+
+        sampling = request.sampling
+        self.sampler = _sampler_fields(sampling)
+        self.edits = Edits(sampling) if sampling.logit_bias or has_penalties(sampling) else None
+        self.num_logprobs = -1 if request.num_logprobs is None else request.num_logprobs
+        self.constrained = request.constraint is not None and request.max_tokens > 0
+        # For its next sample. None while the grammar is still working on it.
+        self.mask: bytes | None = None if self.constrained else NO_MASK
+
+        # Whatever emitted a token has reported the prompt's scores already.
+        self.scoring = request.score_prompt and not emitted
+        self.scores: list[TokenLogprobs] = []
+        self.reads_cache = request.cache_prompt and not self.scoring and request.pooling != "mean"
+
+        # Counts halts. A result counts only in the turn that asked for it.
+        self.turn = 0
+        self.start(-1, array("i"), 0)
+
+    @property
+    def running(self) -> bool:
+        return self.slot >= 0
+
+    def start(self, slot: int, pages: "array[int]", cached_pages: int) -> None:
+        self.slot = slot
+        self.pages = pages
+        self.published = cached_pages
+        self.scheduled = cached_pages * PAGE_TOKENS
+        self.prefill_end = len(self.tokens)
+        self.stops: list[int] = []  # where chunks must end, for a snapshot of recurrent state
+        self.pooled: NDArray[np.float64] | None = None  # the sum of its rows so far
+
+    def halt(self) -> None:
+        self.turn += 1
+        self.start(-1, array("i"), 0)
+
+
+def _sampler_fields(sampling: Sampling) -> tuple[float, ...]:
+    """`batch.OUTPUT` from `seed` to `frequency_penalty`."""
+    penalties = (sampling.repeat_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+    return (
+        sampling.seed & 0xFFFFFFFF,
+        as_float32(sampling.temperature),
+        min(max(sampling.top_k, 0), _MAX_INT32),
+        as_float32(sampling.top_p),
+        as_float32(sampling.min_p),
+        *(map(as_float32, penalties) if has_penalties(sampling) else (1.0, 0.0, 0.0)),
+    )

@@ -1,0 +1,152 @@
+"""The processes of one replica: starting those that are missing, and ending those that fail."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardline.engine.cluster.cluster import Cluster
+from shardline.engine.engine import Engine
+from shardline.engine.grammar import Vocabulary
+from shardline.engine.plan import ReplicaPlan, StagePlan
+from shardline.gateway.fleet.settings import FleetSettings
+from shardline.gateway.fleet.tasks import first, together
+from shardline.gateway.fleet.topology import Topology
+from shardline.gateway.fleet.worker import Failure, Worker
+from shardline.worker.devices.launch_queues import LaunchQueues
+from shardline.worker.stage import Progress, Stage, StageSpec
+
+log = logging.getLogger(__name__)
+
+
+_POLL_SECONDS = 0.25
+_LOG_SECONDS = 2.0
+# A process's start says nothing of its progress, so even a short deadline allows it this long.
+_SPAWN_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    vocabulary: Vocabulary
+
+
+class Crew:
+    def __init__(
+        self, name: str, plan: ReplicaPlan, model: Model, settings: FleetSettings, cluster: Cluster
+    ) -> None:
+        self.topology = Topology(plan, settings.link)
+        self.engine = Worker(f"The engine of {name}")
+        self.stages = [Worker("") for _ in plan.stages]
+        self._name = name
+        self._model = model
+        self._settings = settings
+        self._cluster = cluster
+
+    @property
+    def plan(self) -> ReplicaPlan:
+        return self.topology.plan
+
+    def enter(self, phase: str) -> None:
+        for worker in (self.engine, *self.stages):
+            worker.phase = phase
+
+    async def fill(self) -> None:
+        """Start and load every worker that is missing."""
+        self.enter("loading")
+        starts = [self._start_stage(i) for i, stage in enumerate(self.stages) if not stage.loaded]
+        await together(starts if self.engine.loaded else [*starts, self._start_engine()])
+
+    async def stand_down(self, culprit: Worker | None, timeout: float) -> None:
+        """End the epoch. Workers that are sound keep their process, and with it their weights."""
+
+        async def stop(worker: Worker) -> None:
+            if worker.loaded and worker is not culprit:
+                try:
+                    await worker.call("stop", timeout=timeout)
+                    return
+                except Failure as failure:
+                    log.warning("%s", failure)
+            await worker.discard()
+
+        self.enter("recovery")
+        await together(map(stop, [self.engine, *self.stages]))
+
+    async def replan(self, stages: list[StagePlan]) -> None:
+        """Discard each stage whose process no longer fits its plan."""
+        old, self.topology = self.topology, self.topology.with_stages(stages)
+        for index, worker in enumerate(self.stages):
+            moved = old.plan.stages[index] != stages[index]
+            if moved or old.environment(index) != self.topology.environment(index):
+                await worker.discard()
+
+    async def unscale_queues(self) -> bool:
+        """Set the launch queues that `auto` scaled back to 1x, if there are any."""
+        plain = LaunchQueues("1x", "the start hung with scaled queues")
+        stages = [
+            replace(stage, launch_queues=plain)
+            if stage.launch_queues and stage.launch_queues.scaled_by_auto
+            else stage
+            for stage in self.plan.stages
+        ]
+        if tuple(stages) == self.plan.stages:
+            return False
+        await self.replan(stages)
+        return True
+
+    async def _start_engine(self) -> None:
+        engine = self.engine
+        engine.actor = await self._cluster.spawn(Engine, self._model.vocabulary)
+        engine.pid = await engine.call("pid", timeout=self._spawn_timeout)
+        engine.loaded = True
+
+    async def _start_stage(self, index: int) -> None:
+        worker, plan = self.stages[index], self.plan.stages[index]
+        where = f" on {self._cluster.node(plan.node)}" if self._cluster.address else ""
+        worker.name = f"Stage {index} ({plan.device}{where}) of {self._name}"
+        if queues := plan.launch_queues:
+            log.info("%s has launch queues at %s: %s", worker.name, queues.scale, queues.reason)
+        spec = StageSpec(
+            self._model.path,
+            self._settings.rope,
+            self.plan.limits,
+            index,
+            index == len(self.stages) - 1,
+            plan.layers,
+            plan.device,
+            plan.threads,
+        )
+        worker.actor = await self._cluster.spawn(
+            Stage, spec, node=plan.node, environment=self.topology.environment(index)
+        )
+        progress = await worker.call("progress", timeout=self._spawn_timeout)
+        worker.pid = progress.pid
+        await first([worker.call("load"), self._watch_loading(worker, progress)])
+        worker.loaded = True
+
+    async def _watch_loading(self, worker: Worker, seen: Progress) -> None:
+        """Returns only by raising, once loading has stood still for too long."""
+        timeout = self._settings.warmup_timeout
+        moved = logged = time.monotonic()
+        while time.monotonic() - moved < timeout:
+            await asyncio.sleep(_POLL_SECONDS)
+            progress = await worker.call("progress", timeout=timeout)
+            if progress == seen:
+                continue
+            seen, moved = progress, time.monotonic()
+            if moved - logged >= _LOG_SECONDS:
+                logged = moved
+                log.info("%s: %s", worker.name, _describe(progress))
+        raise worker.hang(timeout)
+
+    @property
+    def _spawn_timeout(self) -> float:
+        return max(self._settings.warmup_timeout, _SPAWN_SECONDS)
+
+
+def _describe(progress: Progress) -> str:
+    if progress.loaded_bytes == progress.total_bytes:
+        return "weights loaded, preparing kernels"
+    share = progress.loaded_bytes / progress.total_bytes
+    return f"loaded {share:.0%} of {progress.total_bytes / 2**30:.1f} GiB"

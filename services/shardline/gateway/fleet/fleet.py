@@ -1,0 +1,190 @@
+"""What the HTTP side sees of the workers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from shardline.engine.cluster.cluster import Cluster
+from shardline.engine.cluster.site import Site
+from shardline.engine.plan import Plan
+from shardline.engine.request import Request
+from shardline.gateway.fleet.crew import Crew, Model
+from shardline.gateway.fleet.dispatcher import Dispatcher
+from shardline.gateway.fleet.errors import FleetError, QueueFull, Unavailable
+from shardline.gateway.fleet.replica import Replica
+from shardline.gateway.fleet.settings import FleetSettings
+from shardline.gateway.fleet.status import FleetState, FleetStatus, ReplicaStatus, StageStatus
+from shardline.gateway.fleet.stream import Stream
+from shardline.gateway.fleet.tasks import first
+from shardline.kernels.batch import PAGE_TOKENS
+
+log = logging.getLogger(__name__)
+
+_LOADING = "Loading model"
+_DRAINING = "The server is shutting down."
+_DOWN = "No worker came back in time after a failure."
+
+
+class Fleet:
+    """Every method belongs to the event loop's thread."""
+
+    def __init__(self, settings: FleetSettings, model: Model, cluster: Cluster) -> None:
+        self.started = asyncio.Event()  # set once a replica has been ready
+        self._settings = settings
+        self._model = model
+        self._cluster = cluster
+        self._plan: Plan | None = None
+        self._replicas: list[Replica] = []
+        self._dispatcher = Dispatcher()
+        self._down_since: float | None = None  # while no replica is ready, after the start
+        self._draining = False
+
+    @property
+    def state(self) -> FleetState:
+        if self._draining:
+            return "draining"
+        if not self.started.is_set():
+            return "loading"
+        return "ready" if self._down_since is None else "recovering"
+
+    @property
+    def context(self) -> int:
+        return self._placed().context
+
+    @property
+    def max_running(self) -> int:
+        return sum(replica.max_running for replica in self._placed().replicas)
+
+    def submit(self, requests: Sequence[Request], follow_up: bool = False) -> list[Stream]:
+        """Accept all or none. A `follow_up` continues a reply, so no drain or queue stops it."""
+        if not self.started.is_set():
+            raise Unavailable(_LOADING)
+        if self._given_up:
+            raise Unavailable(_DOWN)
+        if not follow_up:
+            if self._draining:
+                raise Unavailable(_DRAINING)
+            if self._would_wait(len(requests)) > self._settings.max_queue:
+                raise QueueFull(f"The queue is full (--max-queue {self._settings.max_queue}).")
+        return [self._dispatcher.submit(request) for request in requests]
+
+    async def run(self, plan: Plan, site: Site) -> NoReturn:
+        """Serve until cancelled, or raise `FleetError`."""
+        self._plan = plan
+        self._dispatcher = Dispatcher(routes=len(plan.replicas) > 1)
+        settings, cluster, deliver = self._settings, self._cluster, self._dispatcher.deliver
+        for index, each in enumerate(plan.replicas):
+            crew = Crew(f"replica {index}", each, self._model, settings, cluster)
+            self._replicas.append(Replica(index, crew, settings, cluster, self._on_state, deliver))
+        await first([self._watch(), *(replica.run(site) for replica in self._replicas)])
+        raise AssertionError("these end only by raising")
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others."""
+        self._draining = True
+        while len(self._dispatcher):
+            await asyncio.sleep(0.05)
+
+    def abandon(self) -> None:
+        """End every stream with an error."""
+        self._draining = True
+        self._dispatcher.fail_all(_DRAINING)
+
+    def describe(self) -> dict[str, Any]:
+        return {"replicas": [self._describe(replica) for replica in self._replicas]}
+
+    def statistics(self) -> FleetStatus:
+        loads = [replica.statistics.load for replica in self._replicas]
+        return FleetStatus(
+            tuple(map(_status, self._replicas)),
+            running=sum(load.running for load in loads),
+            queued=sum(load.waiting for load in loads) + self._dispatcher.held,
+            replays=self._dispatcher.replays,
+        )
+
+    @property
+    def _given_up(self) -> bool:
+        since = self._down_since
+        return since is not None and time.monotonic() - since > self._settings.warmup_timeout
+
+    def _placed(self) -> Plan:
+        if self._plan is None:
+            raise Unavailable(_LOADING)
+        return self._plan
+
+    def _would_wait(self, arriving: int) -> int:
+        """Requests wait for a slot, which we can count, or for pages, which only engines know."""
+        waiting = sum(replica.statistics.load.waiting for replica in self._replicas)
+        beyond_slots = len(self._dispatcher) + arriving - self.max_running
+        return max(beyond_slots, waiting + arriving if waiting else 0)
+
+    def _on_state(self, replica: Replica) -> None:
+        if replica.state == "ready":
+            if self.started.is_set():
+                log.info("Replica %d is ready", replica.index)
+            self.started.set()
+            self._down_since = None
+            self._dispatcher.replica_ready(replica.index, replica, replica.crew.plan.max_running)
+        else:
+            if all(each.state != "ready" for each in self._replicas):
+                self._down_since = time.monotonic()
+            self._dispatcher.replica_lost(replica.index)
+
+    async def _watch(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(0.5)
+            if name := self._cluster.lost_part():
+                raise FleetError(f"Ray's {name} has died, so no worker could be replaced.")
+            if self._given_up:
+                self._dispatcher.fail_all(_DOWN)
+
+    def _describe(self, replica: Replica) -> dict[str, Any]:
+        crew = replica.crew
+        stages = []
+        for worker, plan, link in zip(
+            crew.stages, crew.plan.stages, crew.topology.links, strict=True
+        ):
+            queues = plan.launch_queues
+            stages.append(
+                {
+                    "pid": worker.pid,
+                    "node": self._cluster.node(plan.node).ip,
+                    "device": plan.device,
+                    "layers": [plan.layers[0], plan.layers[-1]] if plan.layers else [],
+                    "link": link,
+                    "launch_queues": queues and {"scale": queues.scale, "reason": queues.reason},
+                    "restarts": worker.restarts,
+                }
+            )
+        return {
+            "state": replica.state,
+            "context": crew.plan.limits.context,
+            "max_running": crew.plan.max_running,
+            "engine": {"pid": crew.engine.pid, "restarts": crew.engine.restarts},
+            "stages": stages,
+        }
+
+
+def _status(replica: Replica) -> ReplicaStatus:
+    crew, statistics = replica.crew, replica.statistics
+    stages = tuple(
+        StageStatus(
+            plan.device,
+            plan.launch_queues.scale if plan.launch_queues else None,
+            worker.restarts,
+            counters.steps,
+            counters.busy_seconds,
+            counters.link_seconds,
+            counters.memory_bytes,
+            counters.stalled_seconds,
+        )
+        for worker, plan, counters in zip(
+            crew.stages, crew.plan.stages, statistics.stages, strict=True
+        )
+    )
+    capacity = crew.plan.limits.pages * PAGE_TOKENS
+    return ReplicaStatus(
+        replica.state, crew.engine.restarts, capacity, statistics.load, statistics.counters, stages
+    )

@@ -1,0 +1,44 @@
+"""One place in a replica, for a stage or the engine, and the process that fills it for now."""
+
+import asyncio
+from typing import Any
+
+from shardline.engine.cluster.actor import Actor, ActorError
+
+
+class Failure(Exception):
+    """Ends an epoch. The message says what happened to whom, and in which phase."""
+
+    def __init__(self, message: str, culprit: "Worker | None", hang: bool = False) -> None:
+        super().__init__(message)
+        self.culprit = culprit
+        self.hang = hang
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.phase = ""  # what it is doing, for messages
+        self.actor: Actor | None = None
+        self.pid: int | None = None
+        self.loaded = False
+        self.restarts = 0
+
+    async def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
+        assert self.actor is not None
+        try:
+            async with asyncio.timeout(timeout):
+                return await self.actor.call(method, *arguments)
+        except ActorError as error:
+            raise Failure(f"{self.name} failed during {self.phase}: {error}", self) from error
+        except TimeoutError:
+            raise self.hang(timeout or 0) from None
+
+    def hang(self, seconds: float) -> Failure:
+        return Failure(f"{self.name} hung for {seconds:g} s during {self.phase}", self, hang=True)
+
+    async def discard(self) -> None:
+        if actor := self.actor:
+            self.actor, self.pid, self.loaded = None, None, False
+            self.restarts += 1
+            await actor.kill()

@@ -1,0 +1,141 @@
+"""The life of a server's process: its port, its Ray, its signals and its drain."""
+
+import asyncio
+import gc
+import json
+import logging
+import shlex
+import signal
+import socket
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from shardline.engine.cluster.cluster import Cluster, ClusterError
+from shardline.engine.cluster.site import Site
+from shardline.engine.grammar import Vocabulary
+from shardline.engine.plan import Plan
+from shardline.gateway.fleet.crew import Model
+from shardline.gateway.fleet.errors import FleetError
+from shardline.gateway.fleet.fleet import Fleet
+from shardline.gateway.fleet.settings import FleetSettings
+from shardline.gateway.fleet.tasks import first, together
+from shardline.gateway.http.app import create_app
+from shardline.gateway.http.settings import ApiSettings
+from shardline.gateway.text.model import TextModel
+from shardline.model.checkpoint import Checkpoint
+from shardline.worker.devices.inventory import Inventory, take_inventory
+
+log = logging.getLogger(__name__)
+
+Place = Callable[[Sequence[Inventory]], Plan]
+
+_BACKLOG = 4096  # connections
+# Longer than a load balancer keeps an idle connection, so that it never reuses one as we close it.
+_KEEP_ALIVE_SECONDS = 120
+_FAREWELL_SECONDS = 1  # for the error events of streams that are cut short
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are ours: probes must still get their answer while we drain."""
+        yield
+
+
+def serve(
+    settings: FleetSettings,
+    api: ApiSettings,
+    checkpoint: Checkpoint,
+    place: Place,
+    host: str,
+    port: int,
+) -> int:
+    """Returns the exit status. What is wrong with the model or the placement raises instead."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        log.error("Cannot listen on %s port %d: %s. Change --host or --port.", host, port, error)
+        return 1
+    with listener:
+        text = TextModel.load(checkpoint, api.chat_template)
+        plan = None if settings.ray_address else place([take_inventory(settings.needs_gpus)])
+        tokenizer = text.tokenizer
+        vocabulary = Vocabulary(tokenizer.pieces, tokenizer.control_tokens, tokenizer.end_tokens)
+        cluster = Cluster(settings.ray_address)
+        fleet = Fleet(settings, Model(checkpoint.path.absolute(), vocabulary), cluster)
+        config = uvicorn.Config(
+            create_app(api, checkpoint, text, fleet),
+            access_log=False,
+            log_config=None,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+
+        async def work() -> None:
+            url = _url(listener, api)
+            log.info("Listening on %s", url)
+            await cluster.start()
+            site = Site(cluster, checkpoint, settings.needs_gpus)
+            placed = plan or await site.place(place, settings.nodes)
+            for note in placed.notes:
+                log.info("%s", note)
+            await together([fleet.run(placed, site), _announce(fleet, api, url)])
+
+        return uvloop.run(_live(_HttpServer(config), listener, fleet, cluster, work, settings))
+
+
+async def _live(
+    http: _HttpServer,
+    listener: socket.socket,
+    fleet: Fleet,
+    cluster: Cluster,
+    work: Callable[[], Coroutine[Any, Any, None]],
+    settings: FleetSettings,
+) -> int:
+    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    serving = asyncio.create_task(http.serve([listener]))
+
+    async def drain() -> None:
+        await fleet.drain()
+        http.should_exit = True
+        await asyncio.shield(serving)  # which waits for slow readers
+
+    async def until_told() -> None:
+        if await signals.get() == signal.SIGTERM:
+            log.info("Draining for at most %g s", settings.drain_timeout)
+            await first([drain(), signals.get(), asyncio.sleep(settings.drain_timeout)])
+
+    try:
+        await first([work(), until_told()])
+    except (FleetError, ClusterError) as error:
+        log.debug("The cause:", exc_info=True)
+        log.error("%s", error)
+        return 1
+    finally:
+        fleet.abandon()
+        http.should_exit = True
+        await asyncio.wait([serving], timeout=_FAREWELL_SECONDS)
+        await cluster.close()
+    return 0
+
+
+def _url(listener: socket.socket, api: ApiSettings) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}{api.api_prefix}"
+
+
+async def _announce(fleet: Fleet, api: ApiSettings, url: str) -> None:
+    await fleet.started.wait()
+    gc.freeze()  # or each full collection walks the vocabulary and Ray, and stalls every stream
+    route = shlex.quote(f"{url}/v1/chat/completions")
+    key = ' -H "Authorization: Bearer $LLAMA_API_KEY"' if api.api_keys else ""
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
+    log.info("Ready. Try: curl %s%s -d %s", route, key, shlex.quote(body))

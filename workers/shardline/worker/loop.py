@@ -1,0 +1,95 @@
+"""Runs a stage's steps for one epoch.
+
+One thread launches steps and another waits for them, so the next step is on the device before the
+last one has been read.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from shardline.model.shard import Pending, Shard
+from shardline.worker.channels import Inbox, Outbox
+from shardline.worker.links import Sink, Source
+from shardline.worker.wire import Reply, Step, StepResult
+
+
+@dataclass(frozen=True)
+class _Launched:
+    """Times are from `time.monotonic`."""
+
+    taken: float  # when the step came
+    fed: float  # when its activations came, if through the host
+    wait_for_input: Callable[[], None] | None
+    step: Step
+    outcome: Pending | Callable[[], float]  # the last stage's results, or the rest of a send
+
+
+class StageLoop:
+    def __init__(
+        self, index: int, shard: Shard, engine: Outbox, source: Source | None, sink: Sink | None
+    ) -> None:
+        self._index = index
+        self._shard = shard
+        self._engine = engine
+        self._source = source
+        self._sink = sink
+        self._launched: SimpleQueue[_Launched | None] = SimpleQueue()
+        self._last_done = 0.0
+
+    def launch(self, steps: Inbox[Step]) -> None:
+        """Returns only by raising, `Stopped` at best."""
+        try:
+            while True:
+                step = steps.receive()
+                if step.tokens:
+                    self._launched.put(self._launch(step))
+                else:
+                    self._engine.send(Reply(self._index, self._shard.backend.memory_bytes()))
+        finally:
+            self._launched.put(None)
+
+    def reply(self) -> None:
+        """Returns once `launch` has ended and the device has finished all that it began."""
+        while launched := self._launched.get():
+            self._engine.send(self._finish(launched))
+
+    def _launch(self, step: Step) -> _Launched:
+        taken = fed = time.monotonic()
+        frame = self._shard.backend.upload(step.batch())
+        wait_for_input = None
+        if self._source:
+            wait_for_input = self._source.receive(frame)
+            fed = time.monotonic()
+        self._shard.run(frame)
+        outcome = self._sink.send(frame) if self._sink else self._shard.results(frame)
+        return _Launched(taken, fed, wait_for_input, step, outcome)
+
+    def _finish(self, launched: _Launched) -> Reply:
+        fed = launched.fed
+        if launched.wait_for_input:
+            launched.wait_for_input()
+            fed = time.monotonic()
+        if isinstance(launched.outcome, Pending):
+            result, sending = _read_result(launched.step, launched.outcome), 0.0
+        else:
+            result, sending = None, launched.outcome()
+        # The device takes steps one at a time, so time before the last one's end is not this one's.
+        taken, fed = max(launched.taken, self._last_done), max(fed, self._last_done)
+        self._last_done = time.monotonic() - sending
+        memory = self._shard.backend.memory_bytes()
+        return Reply(self._index, memory, 1, self._last_done - fed, fed - taken + sending, result)
+
+
+def _read_result(step: Step, pending: Pending) -> StepResult:
+    outputs = pending.outputs()
+    logprobs = {
+        int(index): (float(row.chosen), row.top_tokens.tolist(), row.top_logprobs.tolist())
+        for index, row in outputs.logprobs.items()
+    }
+    sums = []
+    if pending.embeddings:
+        rows = pending.embeddings()
+        sums = [rows[start:stop].sum(axis=0).tobytes() for start, stop in step.pooled]
+    return StepResult(outputs.tokens.tolist(), logprobs, sums)

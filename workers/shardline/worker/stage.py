@@ -1,0 +1,176 @@
+"""A stage's process: it loads its layers once, and then serves one epoch after another.
+
+An epoch is `open`, `run` and `stop`. Calls come on several threads.
+"""
+
+import gc
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardline.kernels.backend import Backend
+from shardline.kernels.batch import Limits
+from shardline.model.checkpoint import Checkpoint
+from shardline.model.families import read_config
+from shardline.model.rope import RopeOverride
+from shardline.model.shard import Shard
+from shardline.worker.channels import Channels, Inbox, Network, Stopped
+from shardline.worker.links import LinkBroken, Sink, SocketSink, SocketSource, Source
+from shardline.worker.loop import StageLoop
+from shardline.worker.wire import Step
+
+if TYPE_CHECKING:
+    from shardline.worker.nccl import NcclLink
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    model: Path
+    rope: RopeOverride
+    limits: Limits
+    index: int
+    last: bool
+    layers: range
+    device: str  # a CUDA stage's environment shows it its own card only
+    threads: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Differs from the one before for as long as loading gets anywhere."""
+
+    pid: int
+    loaded_bytes: int = 0
+    total_bytes: int = 0
+    ticks: int = 0
+
+
+@dataclass(frozen=True)
+class Addresses:
+    steps: str
+    activations: str
+
+
+@dataclass(frozen=True)
+class NcclRank:
+    id: bytes
+    rank: int
+    ranks: int
+    receives: bool
+    sends: bool
+
+
+@dataclass(frozen=True)
+class Wiring:
+    engine: str
+    next_stage: str | None  # where it listens for activations
+    nccl: NcclRank | None
+
+
+class Stage:
+    def __init__(self, spec: StageSpec) -> None:
+        self._spec = spec
+        self._progress = Progress(os.getpid())
+        self._device = ThreadPoolExecutor(1, "device")  # a back end is driven by one thread
+        self._replier = ThreadPoolExecutor(1, "reply")
+        self._channels: Channels | None = None
+        self._nccl: NcclLink | None = None
+        # By default, a result could wait 5 ms for the launching thread to give up the GIL.
+        sys.setswitchinterval(0.0002)
+
+    def load(self) -> None:
+        self._device.submit(self._load).result()
+        gc.freeze()  # or a full collection stalls a step now and then
+
+    def progress(self) -> Progress:
+        return self._progress
+
+    def nccl_id(self) -> bytes:
+        from shardline.worker import nccl
+
+        return self._device.submit(nccl.unique_id).result()
+
+    def open(self, network: Network) -> Addresses:
+        self._channels = Channels(network)
+        self._steps: Inbox[Step] = self._channels.inbox(Step)
+        self._activations: Inbox[bytes] = self._channels.inbox(bytes)
+        return Addresses(self._steps.address, self._activations.address)
+
+    def run(self, wiring: Wiring) -> str | None:
+        """Serve until stopped, or until a link breaks, which it describes. A fault raises."""
+        try:
+            self._device.submit(self._run, wiring).result()
+        except LinkBroken as error:
+            return str(error)
+        except Stopped:
+            pass
+        return None
+
+    def stop(self) -> None:
+        """Returns once the device is idle. On one that hangs, it never does."""
+        if channels := self._channels:
+            self._interrupt(channels)
+            self._device.submit(channels.close).result()
+            self._channels = None
+
+    def _load(self) -> None:
+        spec = self._spec
+        checkpoint = Checkpoint.open(spec.model)
+        config = read_config(checkpoint, spec.rope)
+        self._hidden = config.hidden
+        backend = self._create_backend()
+        self._shard = Shard(
+            checkpoint, config, spec.layers, spec.index == 0, spec.last, backend, self._advance
+        )
+
+    def _create_backend(self) -> Backend:
+        if self._spec.device == "CPU":
+            from shardline.kernels.cpu.backend import CpuBackend
+
+            return CpuBackend(self._spec.limits, self._hidden, self._spec.threads)
+        from shardline.kernels.cuda.backend import CudaBackend
+
+        return CudaBackend(self._spec.limits, self._hidden)
+
+    def _advance(self, loaded_bytes: int, total_bytes: int) -> None:
+        self._progress = Progress(os.getpid(), loaded_bytes, total_bytes, self._progress.ticks + 1)
+
+    def _run(self, wiring: Wiring) -> None:
+        channels = self._channels
+        if channels is None:
+            raise Stopped
+        source, sink = self._link(channels, wiring)
+        engine = channels.outbox(wiring.engine)
+        loop = StageLoop(self._spec.index, self._shard, engine, source, sink)
+        replies = self._replier.submit(loop.reply)
+        replies.add_done_callback(lambda _: channels.stop())
+        try:
+            loop.launch(self._steps)
+        except (Stopped, LinkBroken):
+            self._interrupt(channels)
+            replies.result()  # a fault of the device is raised here
+            raise
+
+    def _link(self, channels: Channels, wiring: Wiring) -> tuple[Source | None, Sink | None]:
+        backend = self._shard.backend
+        source: Source | None = None
+        sink: Sink | None = None
+        if rank := wiring.nccl:
+            from shardline.worker.nccl import NcclLink
+
+            self._nccl = NcclLink(backend, self._hidden, rank.id, rank.rank, rank.ranks)
+            source = self._nccl if rank.receives else None
+            sink = self._nccl if rank.sends else None
+        if source is None and self._spec.index > 0:
+            source = SocketSource(backend, self._activations)
+        if sink is None and wiring.next_stage:
+            sink = SocketSink(backend, channels.outbox(wiring.next_stage))
+        return source, sink
+
+    def _interrupt(self, channels: Channels) -> None:
+        channels.stop()
+        if self._nccl:
+            self._nccl.abort()
