@@ -41,7 +41,7 @@ def bench(options: Options) -> int:
 def _serve(options: Options, host: str, port: int) -> None:
     from shardline.gateway.cli.main import run
 
-    logging.getLogger("shardline.gateway.metrics.requests").disabled = True  # a line for each
+    logging.getLogger("shardline.gateway.http.exchange").disabled = True  # a line for each
     sys.stdout = sys.stderr
     sys.exit(run("serve", {**options, "host": host, "port": port, "api_prefix": ""}))
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardline.engine.cluster.node import run_node
+from shardline.engine.cluster.site import survey
 from shardline.engine.placement.planner import Planner
 from shardline.engine.plan import Plan
 from shardline.gateway.cli import report
@@ -12,6 +14,7 @@ from shardline.gateway.cli.parser import Options, UsageError
 from shardline.gateway.cli.settings import api_settings, fleet_settings, placement_settings
 from shardline.gateway.fleet.settings import FleetSettings
 from shardline.gateway.http.settings import ApiSettings
+from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.costs import model_costs
 from shardline.model.errors import ModelError
@@ -67,7 +70,7 @@ def plan(options: Options) -> int:
     if options.get("list_devices"):
         return _list_devices(options)
     launch = _Launch.of(options)
-    _check_text(launch.checkpoint)
+    TextModel.load(launch.checkpoint, launch.api.chat_template)
     nodes = _inventories(launch.fleet)
     report.print_plan(launch.planner.place(nodes), nodes)
     return 0
@@ -78,7 +81,7 @@ def inspect(options: Options) -> int:
     facts = list(report.file_facts(checkpoint))
     try:
         costs = model_costs(checkpoint, read_config(checkpoint))
-        _check_text(checkpoint)
+        TextModel.load(checkpoint)
     except ModelError as error:
         report.print_facts([*facts, ("Supported", f"no: {error}")])
         return 1
@@ -87,13 +90,10 @@ def inspect(options: Options) -> int:
 
 
 def node(options: Options) -> int:
-    with_gpus = placement_settings(options).needs_gpus
     if "model" in options:
         log.info("The model is at %s", Checkpoint.open(_model_path(options)).path)
-    from shardline.engine.cluster.node import run_node
-
     host, port = options.get("host", "127.0.0.1"), options.get("port", 6379)
-    return run_node(host, port, options.get("join"), with_gpus)
+    return run_node(host, port, options.get("join"))
 
 
 def bench(options: Options) -> int:
@@ -109,13 +109,9 @@ def _list_devices(options: Options) -> int:
 
 
 def _inventories(fleet: FleetSettings) -> list[Inventory]:
-    return [take_inventory(fleet.needs_gpus)]
-
-
-def _check_text(checkpoint: Checkpoint) -> None:
-    from shardline.gateway.text.tokenizer import check_tokenizer
-
-    check_tokenizer(checkpoint)
+    if fleet.ray_address is None:
+        return [take_inventory(fleet.needs_gpus)]
+    return survey(fleet.ray_address, fleet.nodes, fleet.needs_gpus)
 
 
 def _model_path(options: Options) -> Path:

@@ -135,6 +135,12 @@ _SAMPLING = (
     Flag("-n --predict --n-predict", "max_tokens", "tokens to generate; -1 is no limit (default)",
          "N", automatic(number(int, 0), "-1", "-2"), "LLAMA_ARG_N_PREDICT"),
     Flag("--ignore-eos", "ignore_eos", "never end a reply at an end token"),
+    Flag("--grammar", "grammar", "a GBNF grammar that replies follow", "TEXT", str),
+    Flag("--grammar-file", "grammar", "a file that holds one", "FILE", values.file_text),
+    Flag("-j --json-schema", "json_schema", "a JSON schema that replies follow",
+         "JSON", values.json_object),
+    Flag("-jf --json-schema-file", "json_schema", "a file that holds one",
+         "FILE", lambda text: values.json_object(values.file_text(text))),
     Flag("--cache-prompt", "cache_prompt", variable="LLAMA_ARG_CACHE_PROMPT"),
     Flag("--no-cache-prompt", "cache_prompt", "compute every prompt afresh", implied="off"),
 )
@@ -166,8 +172,6 @@ _CLUSTER = (
     Flag("--port", "port", "the port of a new cluster (default: 6379)",
          "PORT", number(int, 1, 65535)),
     Flag("--join", "join", "join the cluster whose first node is there", "HOST:PORT", str),
-    Flag("-dev --device", "devices", "offer no GPU, and touch none",
-         "none", lambda text: values.devices(choice("none")(text))),
 )
 
 _LOAD = (

@@ -72,6 +72,9 @@ _REFUSED = {
         -hfd -hfrd --hf-repo-draft --spec-draft-hf N LLAMA_ARG_SPEC_DRAFT_HF_REPO
         -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft N
         --spec-type N LLAMA_ARG_SPEC_TYPE =none
+        -ctkd --cache-type-k-draft --spec-draft-type-k N
+        -ctvd --cache-type-v-draft --spec-draft-type-v N
+        -lcs --lookup-cache-static -lcd --lookup-cache-dynamic N
         --spec-default
     """,
     "The samplers are penalties, top-k, top-p, min-p and temperature, in that order.": """
@@ -87,9 +90,7 @@ _REFUSED = {
         --yarn-beta-slow N LLAMA_ARG_YARN_BETA_SLOW =-1
         --yarn-beta-fast N LLAMA_ARG_YARN_BETA_FAST =-1
     """,
-    "Send it with each request.": """
-        --grammar --grammar-file -j --json-schema -jf --json-schema-file -r --reverse-prompt N
-    """,
+    "Send stop strings with each request.": "-r --reverse-prompt N",
     "A reply ends when the context is full.": "--context-shift LLAMA_ARG_CONTEXT_SHIFT =off",
     "Chat always runs the Jinja template and parses the reply.": """
         --no-jinja --no-prefill-assistant -sp --special
@@ -104,6 +105,7 @@ _REFUSED = {
         --models-dir N LLAMA_ARG_MODELS_DIR
         --models-preset N LLAMA_ARG_MODELS_PRESET
         --models-max N
+        --models-autoload --no-models-autoload
         --sleep-idle-seconds N =-1
     """,
     "Put a proxy in front for TLS.": """

@@ -92,6 +92,7 @@ def run(name: str, options: Options) -> int:
     # The hub's client would otherwise report on this environment, with a request of its own.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+    from shardline.engine.cluster.cluster import ClusterError
     from shardline.engine.placement.errors import PlacementError
     from shardline.gateway.bench.errors import BenchError
     from shardline.gateway.cli import commands
@@ -100,7 +101,7 @@ def run(name: str, options: Options) -> int:
 
     try:
         return int(getattr(commands, name)(options))
-    except (BenchError, HubError, ModelError, PlacementError, UsageError) as error:
+    except (BenchError, ClusterError, HubError, ModelError, PlacementError, UsageError) as error:
         log.error("%s", error)
         return 1
 

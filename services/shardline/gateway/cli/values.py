@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -120,7 +121,7 @@ def url(text: str) -> str:
 
 def path(text: str) -> Path:
     # Links stay unresolved: the hub cache names a split file's parts only through them.
-    return Path(text).expanduser().absolute()
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def file_text(text: str) -> str:
