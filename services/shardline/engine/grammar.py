@@ -10,6 +10,10 @@ import llguidance
 from shardline.engine.messages import Mask
 from shardline.engine.request import Constraint
 
+# A line that every grammar needs. It lets the model spell forced text with tokens of its choice,
+# as llama.cpp does, where llguidance would ask the tokenizer for one spelling.
+NO_FORCING = '%llguidance {"no_forcing": true}'
+
 _THREADS = 4  # llguidance releases the GIL
 
 
@@ -21,11 +25,7 @@ class Vocabulary:
 
 
 class _PiecesOnly:
-    """The shape that llguidance expects of a tokenizer.
-
-    It cannot encode, so llguidance allows every spelling of forced text and never calls back
-    into Python.
-    """
+    """The shape that llguidance expects of a tokenizer. With `NO_FORCING`, it never encodes."""
 
     bos_token_id = None
 

@@ -21,7 +21,7 @@ class Sampling(msgspec.Struct, frozen=True):
 
 
 class Constraint(msgspec.Struct, frozen=True):
-    """An llguidance grammar that is known to compile."""
+    """An llguidance grammar that is known to compile, and has the line `grammar.NO_FORCING`."""
 
     grammar: str
     # The grammar binds only after the reply has produced this token, which ends its thinking.

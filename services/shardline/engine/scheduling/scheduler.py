@@ -17,6 +17,7 @@ from shardline.worker.wire import Step, StepResult
 Finish = Literal["stop", "length", "error"]
 
 _NO_TOKEN_ERROR = "The model's logits were not finite, or the request allowed no token."
+_STEPS_PER_STAGE = 4  # over which a pipeline spreads the prompts at hand
 _SMALLEST_SHARE = 64  # prompt tokens; a smaller step would cost about as much
 
 
@@ -185,8 +186,8 @@ class Scheduler:
 
     def _prompt_share(self, prefilling: list[Sequence]) -> int:
         """A pipeline moves at the pace of its largest step, so prompts are spread over several."""
-        spread = 2 * self._num_stages
-        backlog = sum(each.prefill_end - each.scheduled for each in prefilling)
+        spread = _STEPS_PER_STAGE * self._num_stages
+        backlog = sum(each.prefill_end for each in prefilling)
         for sequence in self._waiting.values():
             if backlog >= spread * self._limits.step_tokens:
                 break
