@@ -21,7 +21,7 @@ class LayoutChooser:
     def __init__(self, sizer: Sizer, nodes: Sequence[Inventory]) -> None:
         self.notes: list[str] = []
         self._settings = settings = sizer.settings
-        self._footprints = {cpu: sizer.footprint(sizer.least(cpu)) for cpu in (False, True)}
+        self._footprint = sizer.footprint(sizer.least())
         self._cpus, self._gpus = list_devices(nodes)
         self._num_layers = len(sizer.costs.layers)
         self._units = range(self._num_layers + 1)
@@ -137,7 +137,7 @@ class LayoutChooser:
 
     def _too_full(self, gpu: Device) -> str | None:
         layer = Stage(gpu, range(self._num_layers - 1, self._num_layers), first=False, last=False)
-        needed = self._footprints[True].held_bytes(layer) + self._settings.margin_bytes
+        needed = self._footprint.held_bytes(layer) + self._settings.margin_bytes
         if needed <= gpu.pool.free_bytes:
             return None
         return (
@@ -190,8 +190,7 @@ class LayoutChooser:
     def _balanced(
         self, devices: Sequence[Device], units: range, margin: int | None
     ) -> Layout | None:
-        with_cpu = units != self._units or not all(device.is_gpu for device in devices)
-        return balanced_split(self._footprints[with_cpu], devices, units, margin)
+        return balanced_split(self._footprint, devices, units, margin)
 
 
 def _groups(gpus: Sequence[Device]) -> Iterator[list[Device]]:

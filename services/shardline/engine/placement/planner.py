@@ -11,7 +11,7 @@ from shardline.engine.placement.errors import DoesNotFitError, PlacementError, s
 from shardline.engine.placement.footprint import Layout
 from shardline.engine.placement.layout import LayoutChooser
 from shardline.engine.placement.settings import CPU, PlacementSettings
-from shardline.engine.placement.sizing import Sizer, Sizes, has_cpu
+from shardline.engine.placement.sizing import Sizer, Sizes
 from shardline.engine.plan import Plan, ReplicaPlan, StagePlan
 from shardline.model.costs import ModelCosts
 from shardline.worker.devices.inventory import Inventory
@@ -25,7 +25,7 @@ class _Fit:
     """Layouts that hold their least sizes."""
 
     layouts: list[Layout]
-    sizes: list[Sizes]
+    sizes: Sizes
     needed: Counter[Pool]
     notes: list[str]
 
@@ -56,8 +56,8 @@ class Planner:
             for device, count in cpu_stages.items()
         }
         replicas = tuple(
-            self._replica(layout, self._sizer.grow(layout, least, spare), threads)
-            for layout, least in zip(fit.layouts, fit.sizes, strict=True)
+            self._replica(layout, self._sizer.grow(layout, fit.sizes, spare), threads)
+            for layout in fit.layouts
         )
         queues = (stage.launch_queues for replica in replicas for stage in replica.stages)
         warnings = dict.fromkeys(queue.warning for queue in queues if queue and queue.warning)
@@ -77,22 +77,21 @@ class Planner:
     def _fit(self, nodes: Sequence[Inventory]) -> _Fit:
         chooser = LayoutChooser(self._sizer, nodes)
         layouts = chooser.choose()
-        sizes = [self._sizer.least(has_cpu(layout)) for layout in layouts]
+        sizes = self._sizer.least()
         needed = self._needed(layouts, sizes)
         if _short(needed) and self.settings.max_running is None:
-            sizes = [replace(size, running=1) for size in sizes]
+            sizes = replace(sizes, running=1)
             needed = self._needed(layouts, sizes)
         if (pool := _short(needed)) and self.settings.check_memory:
             raise DoesNotFitError(
                 f"{pool.label} is too full: {spell_bytes(needed[pool])} ({needed[pool]} bytes) "
-                f"are needed with a context of {sizes[0].pool_tokens} tokens, and "
+                f"are needed with a context of {sizes.pool_tokens} tokens, and "
                 f"{spell_bytes(pool.free_bytes)} ({pool.free_bytes} bytes) are free."
             )
         return _Fit(layouts, sizes, needed, chooser.notes)
 
-    def _needed(self, layouts: Sequence[Layout], sizes: Sequence[Sizes]) -> Counter[Pool]:
-        pairs = zip(layouts, sizes, strict=True)
-        return sum((self._sizer.footprint(size).by_pool(at) for at, size in pairs), Counter())
+    def _needed(self, layouts: Sequence[Layout], sizes: Sizes) -> Counter[Pool]:
+        return sum(map(self._sizer.footprint(sizes).by_pool, layouts), Counter())
 
     def _spare(self, pool: Pool, needed: int) -> float:
         spare = max(pool.free_bytes - self.settings.margin_bytes - needed, 0)
@@ -130,7 +129,7 @@ class Planner:
             yield "--replicas 1"
         if (settings.max_running or 1) > 1 and self._fits(nodes, max_running=1):
             yield "-np 1"
-        contexts = range(_CONTEXT_STEP, self._sizer.least(False).pool_tokens, _CONTEXT_STEP)
+        contexts = range(_CONTEXT_STEP, self._sizer.least().pool_tokens, _CONTEXT_STEP)
         if count := bisect_left(contexts, True, key=lambda c: not self._fits(nodes, pool_tokens=c)):
             yield f"-c {contexts[count - 1]}"
         if layers := self.most_gpu_layers(nodes):

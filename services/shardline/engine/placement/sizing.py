@@ -11,8 +11,8 @@ from shardline.engine.placement.settings import PlacementSettings
 from shardline.kernels.batch import PAGE_TOKENS, Limits
 from shardline.model.costs import ModelCosts
 
-# A pipeline with any CPU stage takes the CPU's figures.
-GPU_STEP_TOKENS, CPU_STEP_TOKENS = 2048, 512
+# Only a pipeline without a CPU stage gets the GPU's figures.
+LEAST_STEP_TOKENS, GPU_STEP_TOKENS = 512, 2048
 GPU_RUNNING, CPU_RUNNING = 256, 32
 LEAST_RUNNING = 4
 # Scoring a prompt needs an output for every token, so even `-np 1` gets this many in a step.
@@ -36,15 +36,15 @@ class Sizer:
     settings: PlacementSettings
     costs: ModelCosts
 
-    def least(self, with_cpu: bool) -> Sizes:
+    def least(self) -> Sizes:
         """What a layout must have room for."""
         settings, config = self.settings, self.costs.config
-        step = settings.step_tokens or (CPU_STEP_TOKENS if with_cpu else GPU_STEP_TOKENS)
+        step = self._capped(settings.step_tokens or LEAST_STEP_TOKENS)
         return Sizes(
             settings.pool_tokens or min(settings.least_pool_tokens, config.context),
             settings.max_running or min(LEAST_RUNNING, step),
             LEAST_SNAPSHOTS if config.recurrent else 0,
-            min(step, settings.most_step_tokens or step, settings.pool_tokens or step),
+            step,
         )
 
     def limits(self, sizes: Sizes) -> Limits:
@@ -62,8 +62,9 @@ class Sizer:
         return Footprint(self.costs, self.limits(sizes))
 
     def grow(self, layout: Layout, least: Sizes, spare: Mapping[Pool, float]) -> Sizes:
-        """Spend spare bytes: an eighth on snapshots, up to half on requests, the rest on pages."""
+        """Spend spare bytes on each size in turn. A share is of them all, earlier spending too."""
         settings, config = self.settings, self.costs.config
+        on_gpus = all(stage.device.is_gpu for stage in layout)
         base = self.footprint(least).by_pool(layout)
 
         def largest(share: float, options: range, sized: Callable[[int], Sizes]) -> Sizes:
@@ -81,8 +82,11 @@ class Sizer:
             most = min(MOST_SNAPSHOTS, MOST_SNAPSHOT_BYTES // slot_bytes)
             options = range(least.snapshots, most + 1)
             sizes = largest(1 / 8, options, lambda count: replace(sizes, snapshots=count))
+        if settings.step_tokens is None and on_gpus:
+            options = range(least.step_tokens, self._capped(GPU_STEP_TOKENS) + 1, 128)
+            sizes = largest(1 / 3, options, lambda count: replace(sizes, step_tokens=count))
         if settings.max_running is None:
-            most = min(CPU_RUNNING if has_cpu(layout) else GPU_RUNNING, least.step_tokens)
+            most = min(GPU_RUNNING if on_gpus else CPU_RUNNING, sizes.step_tokens)
             options = range(least.running, most + 1)
             sizes = largest(1 / 2, options, lambda count: replace(sizes, running=count))
         if settings.pool_tokens is None:
@@ -93,6 +97,5 @@ class Sizer:
             sizes = largest(1, options, lambda count: replace(sizes, pool_tokens=count))
         return sizes
 
-
-def has_cpu(layout: Layout) -> bool:
-    return not all(stage.device.is_gpu for stage in layout)
+    def _capped(self, step: int) -> int:
+        return min(step, self.settings.most_step_tokens or step, self.settings.pool_tokens or step)

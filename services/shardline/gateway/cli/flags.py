@@ -57,8 +57,8 @@ _MEMORY = (
          "N", number(int, 0), "LLAMA_ARG_CTX_SIZE"),
     Flag("-np --parallel", "max_running", "the most requests that run at once (default: automatic)",
          "N", automatic(number(int, 1, 4096), "-1", "auto"), "LLAMA_ARG_N_PARALLEL"),
-    Flag("-ub --ubatch-size", "step_tokens", "the most tokens in a step (default: 2048, or 512 "
-         "with a CPU stage)", "N", number(int, 1, 65536), "LLAMA_ARG_UBATCH"),
+    Flag("-ub --ubatch-size", "step_tokens", "the most tokens in a step (default: up to 2048, "
+         "or 512 with a CPU stage)", "N", number(int, 1, 65536), "LLAMA_ARG_UBATCH"),
     Flag("-b --batch-size", "most_step_tokens", "a cap on -ub", "N", _COUNT, "LLAMA_ARG_BATCH"),
     Flag("-ctk --cache-type-k", "key_type", "f16 (default), or q8_0 together with -ctv q8_0",
          "TYPE", _KV_TYPE, "LLAMA_ARG_CACHE_TYPE_K"),

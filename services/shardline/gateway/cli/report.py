@@ -106,7 +106,7 @@ def _capacity(replica: ReplicaPlan) -> str:
     snapshots = f", {limits.slots - replica.max_running} state snapshots" * replica.recurrent
     return (
         f"KV pool of {limits.pages * PAGE_TOKENS} tokens ({limits.kv_type}), "
-        f"context of {limits.context} per request, {replica.max_running} requests at once, "
+        f"context of {limits.context} per request, {replica.max_running} running at once, "
         f"{limits.step_tokens} tokens per step{snapshots}"
     )
 

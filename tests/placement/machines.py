@@ -1,0 +1,46 @@
+"""Made-up machines, and full-size models whose weights are holes in a sparse file."""
+
+import math
+import os
+from dataclasses import dataclass
+
+import gguf
+
+from benchmarks import synth_gguf
+from shardline.worker.devices.gpus import Gpu
+from shardline.worker.devices.inventory import Inventory
+
+GIB = 1 << 30
+
+
+def machine(*gpus, memory=128, threads=16, **fields):
+    """Each GPU is a Gpu, or its free memory in GiB."""
+    listed = tuple(
+        gpu
+        if isinstance(gpu, Gpu)
+        else Gpu(index, "Card", f"GPU-{index}", (9, 0), 80 * GIB, int(gpu * GIB))
+        for index, gpu in enumerate(gpus)
+    )
+    free = int(memory * GIB)
+    return Inventory(fields.get("node") or "host", threads, free, free, listed, **fields)
+
+
+@dataclass
+class _Hole:
+    nbytes: int
+
+    def tofile(self, file):
+        file.seek(self.nbytes - 1, os.SEEK_CUR)
+        file.write(b"\0")
+
+
+def write_hollow_model(path, name):
+    shape = synth_gguf.SHAPES[name]
+    synth_gguf.write_gguf(
+        path,
+        shape.arch,
+        synth_gguf.metadata(shape) | synth_gguf.vocabulary(512),
+        list(synth_gguf.tensors(shape)),
+        lambda spec: _Hole(math.prod(gguf.quant_shape_to_byte_shape(*spec[1:]))),
+    )
+    return path
