@@ -1,0 +1,232 @@
+"""From a command line and its variables to settings."""
+
+import math
+import random
+import re
+import subprocess
+import sys
+from dataclasses import asdict
+
+import pytest
+from msgspec.structs import asdict as struct_as_dict
+
+from shardline.engine.placement.settings import PlacementSettings
+from shardline.engine.request import Sampling
+from shardline.gateway.cli.flags import BENCH, SERVE
+from shardline.gateway.cli.main import COMMANDS
+from shardline.gateway.cli.parser import IGNORED, UsageError, parse
+from shardline.gateway.cli.settings import api_settings, fleet_settings, placement_settings
+from shardline.gateway.fleet.settings import FleetSettings
+from shardline.gateway.http.settings import ApiSettings
+from shardline.model.rope import RopeOverride
+
+FLAGS = [flag for group in BENCH.values() for flag in group]
+
+
+def options(line="", **variables):
+    return parse(SERVE, line.split(), variables)
+
+
+def settings(line="", **variables):
+    given = options(f"-m model.gguf {line}", **variables)
+    placement = placement_settings(given)
+    return placement, fleet_settings(given, placement), api_settings(given, vocab=512)
+
+
+def test_no_flags_give_the_defaults():
+    assert settings() == (PlacementSettings(), FleetSettings(needs_gpus=True), ApiSettings())
+
+
+def test_flags_reach_their_settings():
+    placement, fleet, api = settings(
+        "--ctx_size=8192 -np 4 -ub 256 -b 512 -t 3 -dev cpu,CUDA1 -ngl 7 --replicas auto "
+        "-ctk q8_0 -ctv q8_0 --launch-queues 2x -fitt 100,200 --link socket --max-queue 0 "
+        "--step-timeout 1.5 --rope-scaling yarn --rope-freq-scale 0.25 --yarn-orig-ctx 32768 "
+        "-a one,two --api-prefix /llm/ --no-slots --temp 0 --top-k -1 -l 5+1 -l 6-inf -s 7 -n 9 "
+        '--no-cache-prompt -rea off --chat-template-kwargs {"a":1} --metrics'
+    )
+    assert placement == PlacementSettings(
+        devices=("CPU", "CUDA1"), gpu_layers=7, replicas=None, pool_tokens=8192, max_running=4,
+        step_tokens=256, most_step_tokens=512, kv_type="q8_0", threads=3, launch_queues="2x",
+        margin_bytes=200 << 20,
+    )  # fmt: skip
+    rope = RopeOverride("yarn", 4.0, None, 32768)
+    assert fleet == FleetSettings(rope, True, "socket", step_timeout=1.5, max_queue=0)
+    assert api == ApiSettings(
+        aliases=("one", "two"), api_prefix="/llm", slots=False, seed=7, max_tokens=9,
+        sampling=Sampling(temperature=0, top_k=0, logit_bias={5: 1, 6: -math.inf}),
+        cache_prompt=False, reasoning=False, chat_template_kwargs={"a": 1},
+    )  # fmt: skip
+
+
+def test_llama_servers_words_for_automatic_change_nothing():
+    line = "-np -1 -t -1 -ngl auto -s -1 -n -1 -rea auto --rope-freq-base 0 -sm layer -fit"
+    assert settings(line) == settings()
+
+
+@pytest.mark.parametrize("line", ["-dev none", "-dev CPU,CPU", "-ngl 0", "-dev none -ngl 99"])
+def test_cpu_only_flags_never_look_at_a_gpu(line):
+    assert not settings(line)[1].needs_gpus
+
+
+def test_a_cluster_is_awaited_for_each_cpu_stage():
+    assert settings("--ray-address head:6379 -dev CPU,CPU")[1].nodes == 2
+    assert settings("--ray-address head:6379 -dev CPU,CPU --nodes 1")[1].nodes == 1
+
+
+def test_a_flag_beats_its_variable():
+    variables = {"LLAMA_ARG_CTX_SIZE": "broken", "LLAMA_ARG_HF_REPO": "a/b", "LLAMA_API_KEY": "x"}
+    given = options("-c 64 -m /file --api-key y --api-key -z", LLAMA_ARG_PORT="1", **variables)
+    assert str(given.pop("model")) == "/file"
+    assert given == {"pool_tokens": 64, "api_keys": ("y", "-z"), "port": 1}
+    with pytest.raises(UsageError, match="LLAMA_ARG_CTX_SIZE: expected a whole number"):
+        options(**variables)
+
+
+@pytest.mark.parametrize(("word", "on"), [("1", True), ("enabled", True), ("Off", False)])
+def test_variables_spell_booleans_in_several_ways(word, on):
+    assert options(LLAMA_OFFLINE=word, LLAMA_ARG_CACHE_PROMPT=word, LLAMA_ARG_MODEL="") == {
+        "offline": on,
+        "cache_prompt": on,
+    }
+
+
+@pytest.mark.parametrize(
+    "content", [b"one\ntwo", b"\xef\xbb\xbfone\r\n\r\n two \r\n", b"# keys\rone\rtwo\r"]
+)
+def test_key_files_are_read_as_people_save_them(tmp_path, content):
+    (tmp_path / "keys").write_bytes(content)
+    api = settings(f"--api-key-file {tmp_path}/keys", LLAMA_API_KEY="a, b")[2]
+    assert api.api_keys == ("a", "b", "one", "two")
+
+
+@pytest.mark.parametrize("content", [b"", b"\r\n", b"# none yet\n", "key".encode("utf-16")])
+def test_a_key_file_without_a_key_never_leaves_the_server_open(tmp_path, content):
+    (tmp_path / "keys").write_bytes(content)
+    with pytest.raises(UsageError, match=r"--api-key-file: .*keys"):
+        options(f"--api-key-file {tmp_path}/keys")
+
+
+def test_harmless_and_neutral_flags_are_collected_for_one_notice():
+    line = "--mlock -fa -tb 4 -fa on --mirostat 0 --typical 1.0 --no-context-shift -c 8"
+    given = options(line, LLAMA_ARG_NUMA="isolate", LLAMA_ARG_CONTEXT_SHIFT="0")
+    names = "LLAMA_ARG_NUMA LLAMA_ARG_CONTEXT_SHIFT " + re.sub(r" [^-]\S*", "", line[:-5])
+    assert given == {IGNORED: names.split(), "pool_tokens": 8}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--lora a.gguf", "--lora: this is not supported"),
+        ("--mmproj a.gguf", "--mmproj: .* text only"),
+        ("--mirostat 2", "--mirostat: this is not supported"),
+        ("--context-shift", "--context-shift: this is not supported"),
+        ("-sm row", "row is not supported"),
+        ("-ctk q4_0", "q4_0 is not supported"),
+        ("-ctk q8_0", "-ctk and -ctv must agree"),
+        ("--ctx 8", "unknown flag --ctx"),
+        ("--paralel 8", "Did you mean --parallel"),
+        ("-n8", "unknown flag -n8"),
+        ("other.gguf", "goes after -m"),
+        ("-c", "-c needs a value"),
+        ("-c 4k", "-c: expected a whole number, not '4k'"),
+        ("--temp nan", "--temp: expected a number"),
+        ("--port 70000", "from 0 to 65535"),
+        ("-dev Vulkan0", "expected none, gpu, or a list"),
+        ("-dev gpu -ngl 0", "rules out"),
+        ("-ts 0,0", "above zero"),
+        ("--launch-queues 8x", "expected auto or 0.25x"),
+        ("--api-key ,", "empty"),
+        ("--api-prefix llm", "such as /llm"),
+        ("--chat-template-kwargs [1]", "a JSON object"),
+        ("--chat-template-file /absent", "cannot read /absent"),
+        ("--nodes 2", "needs --ray-address"),
+        ("-l 512+1", "the model has 512 tokens"),
+    ],
+)
+def test_a_bad_flag_is_named(line, message):
+    with pytest.raises(UsageError, match=message):
+        settings(line)
+
+
+def test_any_command_line_parses_or_is_a_usage_error():
+    rng, parsed = random.Random(0), 0
+    names = [name for flag in FLAGS for name in flag.names]
+    words = [
+        "0",
+        "1",
+        "-1",
+        "1e999",
+        "9" * 5000,
+        "nan",
+        "on",
+        "a,b",
+        "/",
+        "{",
+        "é",
+        "=",
+        "1/0",
+        "~x",
+    ]
+    for _ in range(3000):
+        try:
+            settings(" ".join(rng.choice(source) for source in (names, words) * rng.randint(1, 2)))
+            parsed += 1
+        except UsageError:
+            pass
+    assert parsed > 300
+
+
+def test_no_two_flags_share_a_name():
+    names = [name for flag in FLAGS for name in (*flag.names, flag.variable) if name]
+    assert len(names) == len(set(names))
+
+
+def test_the_help_states_the_real_defaults():
+    defaults = asdict(PlacementSettings()) | asdict(FleetSettings()) | struct_as_dict(Sampling())
+    defaults["margin_bytes"] >>= 20
+    stated = {
+        flag.key: float(figure[1])
+        for flag in FLAGS
+        if flag.key in defaults and (figure := re.search(r"default: ([\d.]+)\)", flag.help or ""))
+    }
+    assert len(stated) > 10 and stated == {key: defaults[key] for key in stated}
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_loads_no_heavy_library(command):
+    line = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "shardline.gateway.cli",
+        *command.split(),
+        "-h",
+    ]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith(f"usage: shardline {command}")
+    assert not re.search(r"\| +(numpy|ray|fastapi|huggingface_hub)$", done.stderr, re.MULTILINE)
+
+
+def test_every_flag_of_llama_server_is_known_or_speculative(llama_cpp):
+    text = subprocess.check_output([llama_cpp / "llama-server", "--help"], text=True)
+    text = re.sub(r"(?s)----- speculative.*?----- example-specific", "", text)
+    theirs = set()
+    for spellings in re.findall(r"(?m)^-[\w-]+(?:, +-[\w-]+)*", text):
+        theirs.update(spellings.replace(",", " ").split())
+    presets = ("--fim-", "--gpt-", "--vision-", "--embd-gemma", "--tts-")
+    unknown = theirs - {name for flag in FLAGS for name in flag.names}
+    assert {name for name in unknown if not name.startswith(presets)} == {
+        *("-----", "-h", "--help", "--usage", "--version"),
+        *("--license", "-cl", "--cache-list", "--completion-bash"),
+    }
+
+
+def test_the_manual_has_every_flag_and_variable(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/cli.md").read_text()
+    flags = [
+        f for command in COMMANDS.values() for g in command.groups.values() for f in g if f.help
+    ]
+    names = {name for flag in flags for name in (*flag.names, flag.variable) if name}
+    assert names <= set(re.findall(r"[\w-]+", manual))
