@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardline.gateway.dialects.accounting import PromptDetails
 from shardline.gateway.dialects.base import ErrorDetail, Reply, named_event
 from shardline.gateway.generation.choice import Block, Delta
 
@@ -47,13 +46,18 @@ class CallItem(msgspec.Struct, tag="function_call"):
 Item = MessageItem | ReasoningItem | CallItem
 
 
+class InputDetails(msgspec.Struct):
+    cached_tokens: int
+    cache_write_tokens: int = 0  # what OpenAI charges extra for
+
+
 class OutputDetails(msgspec.Struct):
     reasoning_tokens: int
 
 
 class ResponseUsage(msgspec.Struct):
     input_tokens: int
-    input_tokens_details: PromptDetails
+    input_tokens_details: InputDetails
     output_tokens: int
     output_tokens_details: OutputDetails
     total_tokens: int
@@ -98,7 +102,7 @@ class ResponsesReply(Reply):
                 last.status = "incomplete"
         prompt, made = len(choice.request.prompt), len(choice.tokens)
         cached, thought = (
-            PromptDetails(choice.cached_tokens),
+            InputDetails(choice.cached_tokens),
             OutputDetails(choice.reasoning_tokens),
         )
         response.usage = ResponseUsage(prompt, cached, made, thought, prompt + made)

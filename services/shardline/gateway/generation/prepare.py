@@ -20,6 +20,7 @@ from shardline.gateway.text.model import TextModel
 from shardline.gateway.text.reply import Markup
 from shardline.gateway.text.template import THINK_CLOSE, Prompt
 from shardline.gateway.text.tool_formats import CALL_OPEN
+from shardline.model.errors import ModelError
 
 MAX_CHOICES = 1024  # prompts times `n`
 MAX_LOGPROBS = 1 << 22  # in one reply: its tokens times their alternatives
@@ -61,6 +62,10 @@ class Preparer:
             self._default_shape = json_shape("--json-schema", dict(settings.json_schema))
         elif settings.grammar:
             self._default_shape = Shape("--grammar", settings.grammar)
+        try:
+            self._constraint(Job([], ""), None, "over")
+        except RequestError as error:
+            raise ModelError(str(error)) from error
 
     def render(self, chat: Chat) -> Prompt:
         return self._template.render(chat, self._variables)
@@ -178,8 +183,9 @@ class Preparer:
         matcher = LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()  # Some faults show only at the first token.
         if matcher.is_error():
-            problem = f"the grammar does not compile: {matcher.get_error()[:500].strip()}"
-            raise RequestError(shape.field if shape else "tools", problem)
+            cause = matcher.get_error().partition("\n")[0][:500]
+            field = shape.field if shape else "tools"
+            raise RequestError(field, f"the grammar does not compile: {cause}")
         return Constraint(grammar, after_token)
 
     def _calls(self, chat: Chat) -> Calls:

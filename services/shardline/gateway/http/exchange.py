@@ -17,7 +17,12 @@ from shardline.gateway.metrics.requests import Outcome, RequestMetrics
 
 log = logging.getLogger(__name__)
 
-_OUTCOMES: dict[int, Outcome] = {401: "unauthorized", 429: "overloaded", 503: "unavailable"}
+_OUTCOMES: dict[int, Outcome] = {
+    401: "unauthorized",
+    429: "overloaded",
+    500: "error",
+    503: "unavailable",
+}
 
 
 @dataclass
@@ -35,10 +40,7 @@ class Exchange:
     def outcome(self) -> Outcome:
         if self.interruption:
             return self.interruption
-        by_class: Outcome = (
-            "ok" if self.status < 400 else "invalid" if self.status < 500 else "error"
-        )
-        return _OUTCOMES.get(self.status, by_class)
+        return "ok" if self.status < 400 else _OUTCOMES.get(self.status, "invalid")
 
 
 @dataclass

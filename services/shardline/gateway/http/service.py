@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from gguf import PoolingType
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
 from shardline.gateway.fleet.fleet import Fleet
 from shardline.gateway.generation.prepare import Preparer
@@ -32,6 +32,7 @@ class Service:
         self.model_name = settings.aliases[0] if settings.aliases else checkpoint.path.name
         self.preparer = Preparer(text, settings, settings.pooling or _file_pooling(checkpoint))
 
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self.metrics = RequestMetrics(self.registry)
         self.registry.register(FleetCollector(fleet.statistics))

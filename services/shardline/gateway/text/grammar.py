@@ -6,6 +6,7 @@ from typing import Literal
 
 from llguidance.gbnf_to_lark import any_to_lark
 
+from shardline.engine.grammar import NO_FORCING
 from shardline.gateway.text.chat import Schema, Tool
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.schemas import DEFINITION_KEYS, parameter_schemas, schema_types
@@ -76,7 +77,7 @@ def build_grammar(shape: Shape | None, calls: Calls | None, lead: Lead) -> str:
     if calls is not None:
         forms["calls"] = _calls_grammar(calls)
     answer = " | ".join(f"@{name}" for name in forms)
-    grammars = {"reply": f"start: {_LEADS[lead]} ({answer}){_LEAD_RULES}", **forms}
+    grammars = {"reply": f"start: {_LEADS[lead]} ({answer}){_LEAD_RULES}{NO_FORCING}", **forms}
     return json.dumps(
         {"grammars": [{"name": name, "lark_grammar": lark} for name, lark in grammars.items()]}
     )
@@ -99,8 +100,7 @@ def _calls_grammar(calls: Calls) -> str:
     else:
         bodies = [_tag_call(tool, spelling) for tool in calls.tools]
         tagged, padding = True, spelling.padding
-        closing = _quote(padding + spelling.value_close)
-        rules = [f"text[lazy]: /(?s:.*)/ {closing}"]
+        rules = [f"text[lazy]: /(?s:.*)/ {_quote(spelling.value_close)}"]
     call = "(" + " | ".join(bodies) + ")"
     if tagged:
         call = f"{_quote(CALL_OPEN + padding)} {call} {_quote(CALL_CLOSE)}"

@@ -49,11 +49,6 @@ _HIDDEN_TYPES = frozenset((TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSE
 _MATCHED_TYPES = frozenset((TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED))
 
 
-def check_tokenizer(checkpoint: Checkpoint) -> None:
-    """Refuse a file whose kind of tokenizer is unknown, without building it."""
-    read_pre_tokenizer(checkpoint)
-
-
 class Tokenizer:
     """Immutable once built, so threads may share it."""
 

@@ -68,6 +68,8 @@ def add_status_routes(routes: Routes, service: Service) -> None:
         is_open=settings.public_metrics,
         is_quiet=True,
     )
-    routes.add("/cluster", cluster, "Replicas and their stages", gives=dict[str, Any])
+    routes.add(
+        "/cluster", cluster, "Replicas and their stages", gives=dict[str, Any], is_quiet=True
+    )
     query = {"fail_on_no_slot": "If set, a server with no free slot answers 503."}
     routes.add("/slots", slots, "Busy and free slots", gives=list[Slot], query=query, is_quiet=True)

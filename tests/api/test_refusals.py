@@ -1,0 +1,119 @@
+"""A bad request gets a 4xx that names its field or its limit, and never reaches the fleet."""
+
+import pytest
+
+from shardline.gateway.fleet.errors import QueueFull, Unavailable
+from shardline.gateway.http.body import MAX_BODY_BYTES, MAX_NESTING
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+VALID = {"prompt": "x", "input": "x", "messages": [{"role": "user", "content": "Hi"}]}
+TOOL = {"type": "function", "function": {"name": "ls"}}
+
+
+def with_part(part):
+    return [{"role": "user", "content": [part]}]
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "field", "cause"),
+    [
+        (TEXT, {"temperature": "hot"}, "temperature", "expected"),
+        (TEXT, {"temperature": "nan"}, "temperature", "expected"),
+        (TEXT, {"top_p": 1.5}, "top_p", "<= 1"),
+        (TEXT, {"n": 129}, "n", "<= 128"),
+        (TEXT, {"prompt": ["x"] * 600, "n": 2}, "prompt", "limit of 1024"),
+        (TEXT, {"stop": ["x"] * 257}, "stop", "<= 256"),
+        (TEXT, {"stop": ["x" * 1025]}, "stop[0]", "<= 1024"),
+        (TEXT, {"prompt": ""}, "prompt", "empty"),
+        (TEXT, {"prompt": []}, "prompt", "empty"),
+        (TEXT, {"prompt": [512]}, "prompt", "outside the vocabulary"),
+        (TEXT, {"prompt": [-1]}, "prompt[0]", ">= 0"),
+        (TEXT, {"prompt": [1, [2]]}, "prompt", "mix"),
+        (TEXT, {"logit_bias": {"512": 1}}, "logit_bias", "outside the vocabulary"),
+        (TEXT, {"logit_bias": {"-1": 1}}, "logit_bias", "outside the vocabulary"),
+        (TEXT, {"logprobs": 512, "n": 9, "max_tokens": 999}, "logprobs", "limit of 4194304"),
+        (TEXT, {"mirostat": 2}, "mirostat", "not supported"),
+        (TEXT, {"typical_p": 0.5}, "typical_p", "not supported"),
+        (TEXT, {"dry_multiplier": 0.8}, "dry_multiplier", "not supported"),
+        (TEXT, {"samplers": "tk"}, "samplers", "order"),
+        (TEXT, {"lora": [{"id": 0}]}, "lora", "not supported"),
+        (TEXT, {"suffix": "x"}, "suffix", "not supported"),
+        (TEXT, {"grammar": "root ::= ("}, "grammar", "does not parse"),
+        (TEXT, {"grammar": "root ::= other"}, "grammar", "other"),
+        (TEXT, {"grammar": 'root ::= "a"', "json_schema": {}}, "grammar", "together"),
+        (TEXT, {"json_schema": {"type": "colour"}}, "json_schema", "does not compile"),
+        (TEXT, {"json_schema": {"$ref": "#/nothing"}}, "json_schema", "does not compile"),
+        (CHAT, {"messages": []}, "messages", ">= 1"),
+        (CHAT, {"messages": [{"content": "x"}]}, "messages[0].role", "required"),
+        (CHAT, {"messages": with_part({"type": "image_url"})}, "messages[0].content", "image"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
+        (CHAT, {"tools": [], "tool_choice": TOOL}, "tool_choice", "'ls'"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type", "yaml"),
+        (CHAT, {"response_format": {"type": "json_schema", "schema": {"type": 1}}}, "response_format", "compile"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs"),
+        ("/v1/messages", {"messages": with_part({"type": "image"})}, "messages[0].content", "image"),
+        ("/v1/responses", {"input": with_part({"type": "input_image"})}, "input[0]", "image"),
+        ("/v1/responses", {"previous_response_id": "r"}, "previous_response_id", "stores nothing"),
+        ("/v1/embeddings", {"input": None}, "input", "required"),
+        ("/detokenize", {"tokens": [512]}, "tokens", "outside the vocabulary"),
+    ],
+)  # fmt: skip
+def test_a_bad_field_is_named(gateway, path, change, field, cause):
+    error = gateway.refusal(path, **VALID | change, stream=True)
+    assert (error["code"], error["type"], error["param"]) == (400, "invalid_request_error", field)
+    assert error["message"].startswith(f"{field}: ")
+    assert cause in error["message"]
+    assert not gateway.fleet.requests
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud83d"}']
+)
+def test_a_body_that_is_no_json_object(gateway, body):
+    reply = gateway.http.post(TEXT, content=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "body")
+
+
+def test_nesting_is_limited_outside_strings_only(gateway):
+    def send(depth):
+        extra = b"[" * (depth - 1) + b"]" * (depth - 1)
+        return gateway.http.post(
+            TEXT, content=b'{"prompt": "\\"%b\\\\", "x": %b}' % (b"[" * 500, extra)
+        )
+
+    assert send(MAX_NESTING).status_code == 200
+    for depth in MAX_NESTING + 1, 100_000:
+        assert "nesting passes the limit of 128" in send(depth).json()["error"]["message"]
+
+
+def test_the_body_s_size_is_limited(gateway):
+    reply = gateway.http.post("/tokenize", content=b" " * (MAX_BODY_BYTES + 1))
+    assert reply.status_code == 413
+    assert str(MAX_BODY_BYTES) in reply.json()["error"]["message"]
+
+
+def test_a_long_prompt_is_refused_with_both_sizes_before_the_stream(gateway):
+    error = gateway.refusal(TEXT, prompt="x" * 4096, stream=True)
+    assert error["type"] == "exceed_context_size_error"
+    assert (error["n_prompt_tokens"], error["n_ctx"]) == (4096, 4096)
+    assert "exceeds the available context size" in error["message"]
+    assert gateway.post(TEXT, prompt="x" * 4095)["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.parametrize(
+    ("refusal", "status", "retry"),
+    [(QueueFull("full"), 429, "1"), (Unavailable("down"), 503, None)],
+)
+def test_the_fleet_s_refusals_come_before_the_stream(gateway, refusal, status, retry):
+    gateway.fleet.refusal = refusal
+    reply = gateway.http.post(TEXT, json={"prompt": "x", "stream": True})
+    assert (reply.status_code, reply.headers.get("Retry-After")) == (status, retry)
+    assert reply.json()["error"]["message"] == str(refusal)
+
+
+def test_an_unknown_route_and_a_bug_answer_in_json(gateway):
+    assert gateway.http.get("/api/tags").json()["error"]["type"] == "not_found_error"
+    gateway.fleet.refusal = KeyError("secret")
+    reply = gateway.http.post(TEXT, json={"prompt": "x"})
+    assert (reply.status_code, reply.json()["error"]["type"]) == (500, "server_error")
+    assert "secret" not in reply.text

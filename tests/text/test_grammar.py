@@ -1,0 +1,102 @@
+"""Grammars allow what they should, and whatever they allow the reply parser can read."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher
+
+from shardline.engine.grammar import Vocabulary, build_tokenizer
+from shardline.gateway.text.chat import Tool
+from shardline.gateway.text.grammar import Calls, Shape, build_grammar
+from shardline.gateway.text.reply import Markup
+from tests.text.test_reply import FORMATS, parse, spell
+
+END = 256
+WHOLE_TAGS = [b"</think>", b"<tool_call>", b"</parameter>", b"</arg_value>"]
+PIECES = [*(bytes([byte]) for byte in range(256)), b"<end>", *WHOLE_TAGS]
+TOKENIZER = build_tokenizer(Vocabulary(PIECES, frozenset([END]), [END]))
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "unit": {"enum": ["C", "F"]},
+        "flags": {"type": "array", "items": {"$ref": "#/$defs/flag"}, "maxItems": 2},
+    },
+    "required": ["city", "days"],
+    "$defs": {"flag": {"type": "boolean"}},
+}
+TOOLS = [Tool("weather", "", SCHEMA), Tool("now", "", {})]
+
+
+def accepts(grammar, text):
+    matcher = LLMatcher(TOKENIZER, grammar, log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+def sample(grammar, rng):
+    """A random reply of ASCII, which takes a closing tag or quote often enough to end."""
+    matcher, text = LLMatcher(TOKENIZER, grammar, log_level=0), b""
+    while not matcher.is_stopped():
+        bias = matcher.compute_logit_bias()
+        allowed = [t for t in (10, *range(32, 127), *range(END, len(PIECES))) if bias[t]]
+        weights = [20 if t in (10, 34) or t >= END else 1 for t in allowed]
+        [token] = rng.choices(allowed, weights)
+        matcher.consume_token(token)
+        text += PIECES[token] if token != END else b""
+    assert not matcher.is_error(), matcher.get_error()
+    return text.decode()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_required_call_is_spelled_as_the_template_spells_it(name):
+    spelling = FORMATS[name]
+    grammar = build_grammar(None, Calls(TOOLS, spelling, parallel=True), "over")
+    call = spell(spelling, "weather", {"city": "a <b>\nc", "days": 3, "flags": [True, False]})
+    assert accepts(grammar, call)
+    assert accepts(grammar, spell(spelling, "now", {}))
+    assert accepts(grammar, call + ("" if name == "glm" else "\n") + call) == (name != "llama")
+    assert not accepts(grammar, "Hello")
+    assert not accepts(grammar, spell(spelling, "other", {}))
+    assert not accepts(grammar, spell(spelling, "weather", {"city": "a"}))
+    assert not accepts(grammar, spell(spelling, "weather", {"city": "a", "days": 30}))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_reply_within_the_grammar_parses_to_a_valid_call(name):
+    rng = random.Random(name)
+    grammar = build_grammar(None, Calls(TOOLS[:1], FORMATS[name], parallel=False), "open")
+    markup = Markup("open", tool_format=FORMATS[name], tools={"weather": SCHEMA})
+    for _ in range(25):
+        text = sample(grammar, rng)
+        _, content, [(tool, arguments)] = parse([text], markup)
+        assert (content, tool) == ("", "weather"), text
+        jsonschema.validate(json.loads(arguments), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("lead", "allowed"),
+    [
+        ("over", {""}),
+        ("closed", {"", "\n\n"}),
+        ("open", {"a</think>\n\n", "<think>a</think>"}),
+        ("possible", {"", "<think>a</think>"}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("source", "answer"), [('root ::= "y" [0-9]+', "y12"), ({"type": "array"}, "[1]")]
+)
+def test_the_shape_starts_after_the_thinking(lead, allowed, source, answer):
+    grammar = build_grammar(Shape("field", source), None, lead)
+    for before in "", "\n\n", "a</think>\n\n", "<think>a</think>":
+        assert accepts(grammar, before + answer) == (before in allowed), before
+        assert not accepts(grammar, before + "no")
+
+
+def test_json_may_be_indented_but_cannot_stall_in_white_space():
+    grammar = build_grammar(Shape("field", {"type": "object"}), None, "over")
+    assert accepts(grammar, json.dumps({"a": [{"b": "é"}]}, indent=4, ensure_ascii=False))
+    assert not accepts(grammar, "{" + " " * 200 + "}")
