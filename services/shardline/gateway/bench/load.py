@@ -106,9 +106,12 @@ async def _complete(
         await _check(reply)
         # This shares cores with the server, so it parses only the events that it needs.
         async for line in reply.content:
-            if not line.startswith(b"data: {") or (first and b'"completion_tokens"' not in line):
+            wanted = not first or b'"completion_tokens"' in line or b'"error"' in line
+            if not (wanted and line.startswith(b"data: {")):
                 continue
             event = json.loads(line[6:])
+            if event.get("error"):
+                raise BenchError(f"{target.url} failed a request: {event['error']!r:.300}")
             choices = event.get("choices", ())
             if not first and any(c["text"] or c.get("finish_reason") for c in choices):
                 first = time.perf_counter()
