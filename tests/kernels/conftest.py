@@ -9,11 +9,15 @@ import pytest
 from shardline.kernels.cpu.backend import CpuBackend
 from shardline.kernels.cpu.build import FOLDER
 from shardline.kernels.cpu.library import Library, usable_instruction_sets
-from tests.kernels.harness import Subject
+from shardline.kernels.cuda.backend import CudaBackend
+from tests.cuda.emulator import EmulatedDevice
+from tests.kernels.harness import FLOAT_ERROR, Subject
 
 # Another folder of libraries, such as a sanitized or cross-compiled build.
 LIBRARIES = Path(os.environ.get("KERNEL_LIBRARIES", FOLDER))
 CPU_BUILDS = usable_instruction_sets(LIBRARIES)
+# The CUDA kernels on the CPU. All of these tests take it many minutes, so it is asked for.
+EMULATED = ["emulated"] if os.environ.get("KERNEL_EMULATOR") else []
 
 
 def cpu_subject(name, threads=2):
@@ -21,13 +25,12 @@ def cpu_subject(name, threads=2):
     return Subject(make, quantized_error=0.012)
 
 
-@pytest.fixture(params=[*CPU_BUILDS, pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[*CPU_BUILDS, *EMULATED, pytest.param("cuda", marks=pytest.mark.gpu)])
 def subject(request):
-    if request.param != "cuda":
+    if request.param in CPU_BUILDS:
         return cpu_subject(request.param)
-    from shardline.kernels.cuda.backend import CudaBackend
-
-    return Subject(CudaBackend, quantized_error=0.012)
+    device = EmulatedDevice() if request.param in EMULATED else None
+    return Subject(partial(CudaBackend, device=device), quantized_error=FLOAT_ERROR)
 
 
 @pytest.fixture(params=CPU_BUILDS)

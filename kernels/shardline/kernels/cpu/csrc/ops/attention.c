@@ -42,14 +42,31 @@ typedef struct {
     _Alignas(64) float scores[QUERIES][SPAN];
 } Softmax;
 
-INLINE void widen_keys(float *to, const uint8_t **rows, long tokens, long first, long count,
-                       bool quantized) {
-    for (long t = 0; t < tokens; t += LANES) {
+// The keys or the values of a span.
+typedef struct {
+    const uint8_t *pages[2 * SPAN / PAGE_TOKENS]; // its own, then the next span's
+    long row_bytes, tokens;
+} Span;
+
+// Pages are scattered, so the processor cannot guess the next: each load asks for the same bytes
+// of the next span. That spreads the requests evenly, which is twice as fast as making them at
+// once.
+INLINE Floats load_ahead(const Span *span, long page, long token, unsigned long i, bool quantized) {
+    long row = token * span->row_bytes;
+    __builtin_prefetch(span->pages[page + SPAN / PAGE_TOKENS] + row +
+                       (quantized ? i * CACHE_BLOCK_BYTES / BLOCK : 2 * i));
+    return load_cached(span->pages[page] + row, i, quantized);
+}
+
+// Spare lanes read stale keys from the last page, whose scores are then masked.
+INLINE void widen_keys(float *to, Span keys, long first, long count, bool quantized) {
+    for (long t = 0; t < keys.tokens; t += LANES) {
         for (long i = 0; i < count; i += LANES) {
             Floats square[LANES];
             UNROLL
             for (int j = 0; j < LANES; j++)
-                square[j] = load_cached(rows[t + j], first + i, quantized);
+                square[j] =
+                    load_ahead(&keys, t / PAGE_TOKENS, t % PAGE_TOKENS + j, first + i, quantized);
             transpose(square);
             UNROLL
             for (int j = 0; j < LANES; j++) store(to + (i + j) * SPAN + t, square[j]);
@@ -57,24 +74,27 @@ INLINE void widen_keys(float *to, const uint8_t **rows, long tokens, long first,
     }
 }
 
-INLINE void widen_values(float *to, const uint8_t **rows, long tokens, long first, long count,
-                         bool quantized) {
-    for (long t = 0; t < tokens; t++)
-        for (long i = 0; i < count; i += LANES)
-            store(to + t * STRIP + i, load_cached(rows[t], first + i, quantized));
+INLINE void widen_values(float *to, Span values, long first, long count, bool quantized) {
+    for (long t = 0; t < values.tokens; t++) {
+        UNROLL
+        for (long i = 0; i < STRIP; i += LANES)
+            if (i < count)
+                store(to + t * STRIP + i,
+                      load_ahead(&values, t / PAGE_TOKENS, t % PAGE_TOKENS, first + i, quantized));
+    }
 }
 
-static void score(Softmax *s, const Pages *pages, const uint8_t **keys, long tokens) {
+static void score(Softmax *s, const Pages *pages, Span keys) {
     _Alignas(64) float strip[STRIP * SPAN];
     memset(s->scores, 0, s->queries * sizeof s->scores[0]);
     for (long i = 0; i < pages->key_width; i += STRIP) {
         long count = smaller(STRIP, pages->key_width - i);
         if (pages->quantized)
-            widen_keys(strip, keys, tokens, i, count, true);
+            widen_keys(strip, keys, i, count, true);
         else
-            widen_keys(strip, keys, tokens, i, count, false);
+            widen_keys(strip, keys, i, count, false);
         add_product((Panel){s->scores[0], SPAN}, panel_at(s->q, 0, i), (Panel){strip, SPAN},
-                    s->queries, round_up(tokens, LANES), count);
+                    s->queries, round_up(keys.tokens, LANES), count);
     }
 }
 
@@ -107,16 +127,16 @@ static void weigh(Softmax *s, long start, long tokens) {
     }
 }
 
-static void mix(Softmax *s, const Pages *pages, const uint8_t **values, long tokens) {
+static void mix(Softmax *s, const Pages *pages, Span values) {
     _Alignas(64) float strip[SPAN * STRIP];
     for (long i = 0; i < s->mixed.stride; i += STRIP) {
         long count = smaller(STRIP, s->mixed.stride - i);
         if (pages->quantized)
-            widen_values(strip, values, tokens, i, count, true);
+            widen_values(strip, values, i, count, true);
         else
-            widen_values(strip, values, tokens, i, count, false);
+            widen_values(strip, values, i, count, false);
         add_product(panel_at(s->mixed, 0, i), (Panel){s->scores[0], SPAN}, (Panel){strip, STRIP},
-                    s->queries, count, tokens);
+                    s->queries, count, values.tokens);
     }
 }
 
@@ -124,16 +144,18 @@ static void walk_cache(const Step *step, Softmax *s, const Pages *pages, const S
                        long head, long length) {
     for (long start = 0; start < length; start += SPAN) {
         long tokens = smaller(SPAN, length - start);
-        const uint8_t *keys[SPAN], *values[SPAN];
-        // Whatever lies past the sequence's end is never read: spare lanes repeat its last token.
-        for (long t = 0; t < round_up(tokens, LANES); t++) {
-            long position = smaller(start + t, length - 1);
-            keys[t] = cached_row(step, pages, sequence, head, position, false);
-            values[t] = cached_row(step, pages, sequence, head, position, true);
+        Span keys = {.row_bytes = pages->key_bytes, .tokens = tokens};
+        Span values = {.row_bytes = pages->value_bytes ? pages->value_bytes : pages->key_bytes,
+                       .tokens = tokens};
+        for (long i = 0; i < 2 * SPAN / PAGE_TOKENS; i++) {
+            long position =
+                smaller(start / PAGE_TOKENS + i, (length - 1) / PAGE_TOKENS) * PAGE_TOKENS;
+            keys.pages[i] = cached_row(step, pages, sequence, head, position, false);
+            values.pages[i] = cached_row(step, pages, sequence, head, position, true);
         }
-        score(s, pages, keys, tokens);
+        score(s, pages, keys);
         weigh(s, start, tokens);
-        mix(s, pages, values, tokens);
+        mix(s, pages, values);
     }
 }
 

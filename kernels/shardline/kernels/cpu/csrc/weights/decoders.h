@@ -16,7 +16,7 @@ INLINE Words byte_bits(Words x, int shift, int count) {
 INLINE Words bits(Words x, int shift, int count) { return x >> shift & ((1 << count) - 1); }
 
 // Entry `index` of an array at byte `at` whose entries are `size` bits wide.
-INLINE Words entry(Fields b, int at, int size, int index) {
+INLINE Words entry(Fields b, long at, int size, int index) {
     return bits(word(b, at + index * size / 32 * 4), index * size & 31, size);
 }
 
@@ -29,47 +29,47 @@ INLINE Words spread(Words four) {
 }
 
 // Word i of 32 codes that are stored as 16 low nibbles, then as the same bytes' high nibbles.
-INLINE Words nibbles(Fields b, int at, int i) {
+INLINE Words nibbles(Fields b, long at, long i) {
     return byte_bits(word(b, at + i % 4 * 4), i / 4 * 4, 4);
 }
 
-INLINE Words five_bits(Fields b, int at, int i) {
+INLINE Words five_bits(Fields b, long at, long i) {
     return nibbles(b, at + 4, i) | spread(bits(word(b, at), 4 * i, 4)) << 4;
 }
 
-INLINE void decode_Q4_0(Fields b, int p, Part *out) {
+INLINE void decode_Q4_0(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = nibbles(b, 2, i);
     out->scale[0] = half(b, 0);
 }
 
-INLINE void decode_Q4_1(Fields b, int p, Part *out) {
+INLINE void decode_Q4_1(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = nibbles(b, 4, i);
     out->scale[0] = half(b, 0);
     out->min[0] = -half(b, 2);
 }
 
-INLINE void decode_Q5_0(Fields b, int p, Part *out) {
+INLINE void decode_Q5_0(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = five_bits(b, 2, i);
     out->scale[0] = half(b, 0);
 }
 
-INLINE void decode_Q5_1(Fields b, int p, Part *out) {
+INLINE void decode_Q5_1(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = five_bits(b, 4, i);
     out->scale[0] = half(b, 0);
     out->min[0] = -half(b, 2);
 }
 
-INLINE void decode_Q8_0(Fields b, int p, Part *out) {
+INLINE void decode_Q8_0(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = word(b, 2 + 4 * i);
     out->scale[0] = half(b, 0);
 }
 
 // Word i of part p, where 32 bytes hold two bits for each of four parts.
-INLINE Words two_bits(Fields b, int at, int p, int i) {
+INLINE Words two_bits(Fields b, long at, long p, long i) {
     return byte_bits(word(b, at + p / 4 * 32 + 4 * i), p % 4 * 2, 2);
 }
 
-INLINE void decode_Q2_K(Fields b, int p, Part *out) {
+INLINE void decode_Q2_K(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = two_bits(b, 16, p, i);
     for (int h = 0; h < 2; h++) {
         out->scale[h] = half(b, 80) * number(entry(b, 0, 4, 4 * p + 2 * h));
@@ -77,7 +77,7 @@ INLINE void decode_Q2_K(Fields b, int p, Part *out) {
     }
 }
 
-INLINE void decode_Q3_K(Fields b, int p, Part *out) {
+INLINE void decode_Q3_K(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = two_bits(b, 32, p, i) | byte_bits(word(b, 4 * i), p, 1) << 2;
     for (int h = 0; h < 2; h++) {
         int s = 2 * p + h;
@@ -88,20 +88,20 @@ INLINE void decode_Q3_K(Fields b, int p, Part *out) {
 
 // A 6-bit scale (`which` 0) or min (1) of Q4_K and Q5_K. The last four borrow the top bits of the
 // first four's bytes.
-INLINE Floats six_bit_scale(Fields b, int p, int which) {
+INLINE Floats six_bit_scale(Fields b, long p, int which) {
     Words first = word(b, 4 + 4 * which);
     int byte = p % 4 * 8;
     if (p < 4) return number(bits(first, byte, 6));
     return number(bits(word(b, 12), byte + 4 * which, 4) | (first >> (byte + 2) & 0x30));
 }
 
-INLINE void decode_Q4_K(Fields b, int p, Part *out) {
+INLINE void decode_Q4_K(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = byte_bits(word(b, 16 + p / 2 * 32 + 4 * i), p % 2 * 4, 4);
     out->scale[0] = half(b, 0) * six_bit_scale(b, p, 0);
     out->min[0] = half(b, 2) * six_bit_scale(b, p, 1);
 }
 
-INLINE void decode_Q5_K(Fields b, int p, Part *out) {
+INLINE void decode_Q5_K(Fields b, long p, Part *out) {
     EACH_WORD(i) {
         Words low = byte_bits(word(b, 48 + p / 2 * 32 + 4 * i), p % 2 * 4, 4);
         out->codes[i] = low | byte_bits(word(b, 16 + 4 * i), p, 1) << 4;
@@ -110,7 +110,7 @@ INLINE void decode_Q5_K(Fields b, int p, Part *out) {
     out->min[0] = half(b, 2) * six_bit_scale(b, p, 1);
 }
 
-INLINE void decode_Q6_K(Fields b, int p, Part *out) {
+INLINE void decode_Q6_K(Fields b, long p, Part *out) {
     EACH_WORD(i) {
         Words low = byte_bits(word(b, p / 4 * 64 + p % 2 * 32 + 4 * i), p % 4 / 2 * 4, 4);
         out->codes[i] = low | two_bits(b, 128, p, i) << 4;
@@ -121,18 +121,18 @@ INLINE void decode_Q6_K(Fields b, int p, Part *out) {
     }
 }
 
-INLINE void decode_IQ4_NL(Fields b, int p, Part *out) {
+INLINE void decode_IQ4_NL(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = look_up(b.code_book, nibbles(b, 2, i));
     out->scale[0] = half(b, 0);
 }
 
-INLINE void decode_IQ4_XS(Fields b, int p, Part *out) {
+INLINE void decode_IQ4_XS(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = look_up(b.code_book, nibbles(b, 8 + 16 * p, i));
     Words high = bits(load_shorts(field(b, 2, 2)), 2 * p, 2);
     out->scale[0] = half(b, 0) * number((entry(b, 4, 4, p) | high << 4) - 32);
 }
 
-INLINE void decode_MXFP4(Fields b, int p, Part *out) {
+INLINE void decode_MXFP4(Fields b, long p, Part *out) {
     EACH_WORD(i) out->codes[i] = look_up(b.code_book, nibbles(b, 1, i));
     // The scale is 2^(e - 128), which is subnormal for e below 2.
     Ints e = load_bytes(field(b, 0, 1)) & 255;
@@ -141,7 +141,7 @@ INLINE void decode_MXFP4(Fields b, int p, Part *out) {
 
 // The IQ2 and IQ3 code books hold magnitudes from 1 to 63. Word i of a part is word `index` of
 // the book, negated where its four of the eight `signs` say so.
-INLINE Words signed_word(Fields b, Words index, Words signs, int i) {
+INLINE Words signed_word(Fields b, Words index, Words signs, long i) {
     Words negative = spread(bits(signs, i % 2 * 4, 4));
     return (gather(b.code_book, index) ^ ((negative << 8) - negative)) + negative;
 }
@@ -157,7 +157,7 @@ INLINE Floats odd_scale(Fields b, Words scale, float unit) {
     return half(b, 0) * number(2 * scale + 1) * unit;
 }
 
-INLINE void decode_IQ2_XXS(Fields b, int p, Part *out) {
+INLINE void decode_IQ2_XXS(Fields b, long p, Part *out) {
     Words indices = word(b, 2 + 8 * p), rest = word(b, 6 + 8 * p);
     EACH_WORD(i) {
         Words signs = with_parity(bits(rest, i / 2 * 7, 7));
@@ -166,7 +166,7 @@ INLINE void decode_IQ2_XXS(Fields b, int p, Part *out) {
     out->scale[0] = odd_scale(b, rest >> 28, 0.125f);
 }
 
-INLINE void decode_IQ2_XS(Fields b, int p, Part *out) {
+INLINE void decode_IQ2_XS(Fields b, long p, Part *out) {
     EACH_WORD(i) {
         Words code = entry(b, 2 + 8 * p, 16, i / 2);
         out->codes[i] = signed_word(b, 2 * (code & 511) + i % 2, with_parity(code >> 9), i);
@@ -174,7 +174,7 @@ INLINE void decode_IQ2_XS(Fields b, int p, Part *out) {
     for (int h = 0; h < 2; h++) out->scale[h] = odd_scale(b, entry(b, 66, 4, 2 * p + h), 0.125f);
 }
 
-INLINE void decode_IQ2_S(Fields b, int p, Part *out) {
+INLINE void decode_IQ2_S(Fields b, long p, Part *out) {
     EACH_WORD(i) {
         Words index = entry(b, 2 + 4 * p, 8, i / 2) | bits(entry(b, 66, 8, p), i / 2 * 2, 2) << 8;
         out->codes[i] = signed_word(b, 2 * index + i % 2, entry(b, 34 + 4 * p, 8, i / 2), i);
@@ -182,7 +182,7 @@ INLINE void decode_IQ2_S(Fields b, int p, Part *out) {
     for (int h = 0; h < 2; h++) out->scale[h] = odd_scale(b, entry(b, 74, 4, 2 * p + h), 0.125f);
 }
 
-INLINE void decode_IQ3_XXS(Fields b, int p, Part *out) {
+INLINE void decode_IQ3_XXS(Fields b, long p, Part *out) {
     Words rest = word(b, 66 + 4 * p);
     EACH_WORD(i) {
         Words signs = with_parity(bits(rest, i / 2 * 7, 7));
@@ -191,7 +191,7 @@ INLINE void decode_IQ3_XXS(Fields b, int p, Part *out) {
     out->scale[0] = odd_scale(b, rest >> 28, 0.25f);
 }
 
-INLINE void decode_IQ3_S(Fields b, int p, Part *out) {
+INLINE void decode_IQ3_S(Fields b, long p, Part *out) {
     EACH_WORD(i) {
         Words index = entry(b, 2 + 8 * p, 8, i) | bits(entry(b, 66, 8, p), i, 1) << 8;
         out->codes[i] = signed_word(b, index, entry(b, 74 + 4 * p, 8, i / 2), i);

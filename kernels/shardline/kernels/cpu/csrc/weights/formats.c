@@ -6,11 +6,11 @@
 // does not depend on what else is in the batch.
 #include "decoders.h"
 
-#define PREFETCH_BYTES 4096
+#define PREFETCH_BYTES 8192 // past the largest block, whose fields are read out of order
 
 // How to read a decoder's Part. All of it is constant wherever it is used.
 typedef struct {
-    void (*decode)(Fields b, int p, Part *out);
+    void (*decode)(Fields b, long p, Part *out);
     int weights, bytes; // of a block
     int bits;           // of a code; codes of 8 bits are signed
     int offset;
@@ -45,7 +45,7 @@ INLINE void multiply_codes(Coding c, const Matrix *matrix, const uint8_t *tile, 
     const int parts = c.weights / BLOCK, part_bytes = divide_up(c.bytes * TILE, parts);
     const int8_t *code_book = matrix->code_book;
     for (long left = matrix->width; left > 0; left -= c.weights, tile += c.bytes * TILE) {
-        for (int p = 0; p < parts; p++, x.blocks += x.height) {
+        for (long p = 0; p < parts; p++, x.blocks += x.height) {
             prefetch(tile + p * part_bytes, part_bytes);
             Part part[TILE_VECTORS];
             UNROLL

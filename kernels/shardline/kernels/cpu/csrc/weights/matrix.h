@@ -55,10 +55,10 @@ typedef struct {
     const int8_t *code_book;
 } Fields;
 
-INLINE const uint8_t *field(Fields b, int at, int size) {
+INLINE const uint8_t *field(Fields b, long at, int size) {
     return b.block + at * TILE + b.row * size;
 }
-INLINE Words word(Fields b, int at) { return (Words)load(field(b, at, 4)); }
+INLINE Words word(Fields b, long at) { return (Words)load(field(b, at, 4)); }
 INLINE Floats half(Fields b, int at) { return load_halves(field(b, at, 2)); }
 
 // 32 weights of LANES rows: weight = scale * (code - the format's offset) - min. A format with a
