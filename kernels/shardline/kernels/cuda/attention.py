@@ -1,0 +1,165 @@
+"""The KV pool, and the launches that write and read it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shardline.kernels.backend import Rope
+from shardline.kernels.batch import PAGE_TOKENS
+from shardline.kernels.cuda.launch import Module, ceil_div
+from shardline.kernels.cuda.recorder import Recorder
+from shardline.kernels.cuda.step import PREFILL_SPAN_ROWS, Bucket
+from shardline.kernels.cuda.tensors import NO_FLOATS, Floats, Operand
+from shardline.kernels.cuda.tuning import Tuning
+
+_STORE_WARPS = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of one layer's pool; see `pages.cuh`."""
+
+    heads: int
+    key_width: int
+    value_width: int
+    latent: bool
+    quantized: bool
+
+    @property
+    def page_bytes(self) -> int:
+        values = PAGE_TOKENS * self.heads * (self.key_width + self.value_width * (not self.latent))
+        return values // 32 * 34 if self.quantized else 2 * values
+
+    def module(self, file: str, **macros: int) -> Module:
+        widths = {"KEY_WIDTH": self.key_width, "VALUE_WIDTH": self.value_width}
+        return Module.of(file, LATENT=self.latent, QUANTIZED=self.quantized, **widths, **macros)
+
+
+@dataclass(frozen=True)
+class Pages:
+    memory: Any
+    layout: Layout
+
+    @property
+    def argument(self) -> tuple[int, int]:
+        return self.memory.ptr, self.layout.heads
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Halves, [rows, heads, key width]."""
+
+    pointer: int
+    rows: int
+    heads: int
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """The macros of `attention.cu`."""
+
+    row_warps: int
+    row_tiles: int
+    value_warps: int
+    keys: int
+    stages: int
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_tiles * self.row_warps
+
+    def shared_bytes(self, layout: Layout) -> int:
+        key, value = layout.key_width + 8, (layout.value_width + 8) * (not layout.latent)
+        return 2 * (self.rows * key + self.stages * self.keys * (key + value))
+
+
+class Attention:
+    def __init__(self, recorder: Recorder, tuning: Tuning) -> None:
+        self._recorder, self._tuning = recorder, tuning
+
+    def decode_spans(self, layout: Layout) -> int:
+        """How many spans fill the device. Wider heads have larger blocks, and fewer of them fit."""
+        blocks = self._tuning.decode_blocks_per_multiprocessor * 128 // max(layout.key_width, 128)
+        return max(self._recorder.target.multiprocessors * max(blocks, 1) // layout.heads, 1)
+
+    def store(
+        self,
+        pages: Pages,
+        heads: tuple[Floats, Floats | None, Floats, Floats],
+        gains: tuple[int, int],
+        epsilon: float,
+        rope: Rope,
+    ) -> Queries:
+        """`heads` are q, its turned part if that is separate, k, and v or k's turned part."""
+        recorder, layout, q = self._recorder, pages.layout, heads[0]
+        count = q.width // layout.value_width
+        queries = Queries(recorder.arena.take(2 * q.rows * count * layout.key_width), q.rows, count)
+        warps = count + layout.heads * (1 if layout.latent else 2)
+        recorder.launch(
+            layout.module("store.cu"),
+            "store",
+            (q.rows, ceil_div(warps, _STORE_WARPS), 1),
+            32 * _STORE_WARPS,
+            *(queries.pointer, pages.argument, *(x.argument if x else NO_FLOATS for x in heads)),
+            *(*gains, float(epsilon), (rope.frequencies.ptr, rope.pairs, rope.adjacent)),
+            *(float(rope.magnitude), count, recorder.step),
+        )
+        return queries
+
+    def attend(
+        self,
+        bucket: Bucket,
+        spans: int,
+        q: Queries,
+        pages: Pages,
+        scale: float,
+        gate: Floats | None,
+    ) -> Operand:
+        """`spans` is what the step's tables share among the sequences of one row."""
+        recorder, layout = self._recorder, pages.layout
+        group, width = q.heads // layout.heads, layout.value_width
+        out = recorder.arena.operand(q.rows, q.heads * width)
+        result = out.argument, gate.argument if gate else NO_FLOATS
+        most_spans = spans + bucket.sequences
+        parts = most_spans * q.heads
+        partials = recorder.arena.take(4 * parts * width), recorder.arena.take(8 * parts)
+
+        def launch(tilings: Iterator[_Tiling], span_rows: int, num_spans: int) -> Module:
+            t = next(t for t in tilings if t.shared_bytes(layout) <= recorder.target.shared_bytes)
+            macros = {name.upper(): value for name, value in vars(t).items()}
+            module = layout.module("attention.cu", DECODE=span_rows == 1, **macros)
+            recorder.launch(
+                module,
+                "attend",
+                (layout.heads, ceil_div(span_rows * group, t.rows), num_spans),
+                32 * t.row_warps * t.value_warps,
+                *(result, partials, q.pointer, pages.argument, q.heads, scale * math.log2(math.e)),
+                recorder.step,
+                shared_bytes=t.shared_bytes(layout),
+            )
+            return module
+
+        module = launch(self._decode_tilings(layout, group), 1, most_spans)
+        warps = min(max(spans // bucket.sequences // 4, 1), 16)
+        grid = bucket.sequences, q.heads, ceil_div(width, 128)
+        recorder.launch(module, "merge", grid, 32 * warps, result, partials, recorder.step)
+        if bucket.prefill:
+            launch(self._prefill_tilings(layout), PREFILL_SPAN_ROWS, bucket.prefill_spans)
+        return out
+
+    def _decode_tilings(self, layout: Layout, group: int) -> Iterator[_Tiling]:
+        value_warps = layout.value_width // 128 if layout.value_width % 128 == 0 else 1
+        keys = 32 if layout.key_width <= 64 else 16
+        for stages in range(self._tuning.decode_stages, 1, -1):
+            yield _Tiling(min(ceil_div(group, 16), 2), 1, value_warps, keys, stages)
+
+    def _prefill_tilings(self, layout: Layout) -> Iterator[_Tiling]:
+        """The best first. A warp's sums and scores must fit in its registers."""
+        t = self._tuning
+        if layout.value_width <= 128:
+            yield _Tiling(t.prefill_row_warps, t.prefill_row_tiles, 1, t.prefill_keys, 2)
+            yield _Tiling(4, 2, 1, 32, 2)
+        value_warps = ceil_div(layout.value_width, 256)
+        yield _Tiling(8 // value_warps, 1, value_warps, 32, 2)
+        yield _Tiling(4 // value_warps, 1, value_warps, 16, 2)

@@ -1,0 +1,301 @@
+"""The Backend on a GPU.
+
+Ops only record launches. `prepare` records the model once for each bucket of batch sizes, and a
+step replays two recordings: the layers for its bucket, and the head for its number of outputs.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardline.kernels import batch as host
+from shardline.kernels.backend import DeltaRule, Norm, Rope, Router
+from shardline.kernels.batch import Batch, Limits, Outputs
+from shardline.kernels.cuda.attention import Attention, Layout, Pages, Queries
+from shardline.kernels.cuda.launch import Call, Launch, Module, ceil_div
+from shardline.kernels.cuda.matrix import Matrix, load_matrix
+from shardline.kernels.cuda.products import Products, Routes
+from shardline.kernels.cuda.recorder import ROWS, Recorder
+from shardline.kernels.cuda.residual import Residual
+from shardline.kernels.cuda.sampler import Sampler
+from shardline.kernels.cuda.step import Bucket, Frame, StepTables, padded
+from shardline.kernels.cuda.tensors import Floats, Operand, Vector
+from shardline.kernels.cuda.tuning import Tuning
+from shardline.kernels.weight import Weight
+
+if TYPE_CHECKING:
+    from shardline.kernels.cuda.device import Device
+
+_DELTA_COLUMNS = 16
+_DELTA_SEQUENCES = 16  # that run at once
+
+
+class CudaBackend:
+    def __init__(
+        self,
+        limits: Limits,
+        hidden: int,
+        device: "Device | None" = None,
+        tuning: Tuning | None = None,
+    ) -> None:
+        if device is None:
+            from shardline.kernels.cuda.device import Device
+
+            device = Device()
+        tuning = tuning or Tuning()
+        self.stream = device.stream
+        self._device, self._limits, self._width = device, limits, hidden
+        self._tables = StepTables(device)
+        self._recorder = Recorder(device.target, self._tables.pointer)
+        self._residual = Residual(self._recorder)
+        self._products = Products(self._recorder, tuning)
+        self._attention = Attention(self._recorder, tuning)
+        self._sampler = Sampler(device, self._recorder, limits)
+        self._hidden = device.allocate(
+            4 * Bucket.of(limits.step_tokens, True, limits).rows * hidden
+        )
+        self._routers_arrived = device.allocate(4)
+        self._slots: list[tuple[Any, int]] = []  # memory, and bytes per slot
+        self._scratch: list[Any] = []
+        self._head_start: int | None = None  # where the head begins among the recorded calls
+        self._programs: dict[Bucket | int, Callable[[], None]] = {}
+
+    def matrix(self, weight: Weight) -> Matrix:
+        return load_matrix(self._device, weight)
+
+    table = matrix
+
+    def vector(self, values: host.Floats) -> Vector:
+        memory = self._device.allocate(4 * values.size)
+        self._device.write(memory.ptr, np.asarray(values, np.float32))
+        return Vector(memory, values.size)
+
+    def pages(self, heads: int, key_width: int, value_width: int, latent: bool) -> Pages:
+        layout = Layout(heads, key_width, value_width, latent, self._limits.kv_type == "q8_0")
+        self._tables.decode_spans = self._attention.decode_spans(layout)
+        return Pages(self._device.allocate(self._limits.pages * layout.page_bytes), layout)
+
+    def slots(self, floats: int) -> Any:
+        self._slots.append((self._device.allocate(4 * floats * self._limits.slots), 4 * floats))
+        return self._slots[-1][0]
+
+    def prepare(self, forward: Callable[[Frame], None], progress: Callable[[], None]) -> None:
+        device = self._device
+        device.release_unused()
+        self._record_all(forward)
+        for arena in (self._recorder.arena, self._residual.arena):
+            self._scratch.append(device.allocate(arena.peak))
+            arena.commit(self._scratch[-1].ptr)
+        recordings = self._record_all(forward)
+        calls = (call for recording in recordings.values() for call in recording)
+        device.load([ROWS, *(call.module for call in calls if isinstance(call, Launch))], progress)
+        for key, recording in recordings.items():
+            self._programs[key] = device.program(recording, graph=True)
+            progress()
+
+    def memory_bytes(self) -> int:
+        return self._device.allocated_bytes()
+
+    def upload(self, batch: Batch) -> Frame:
+        for source, target in batch.slot_copies.tolist():
+            for memory, size in self._slots:
+                self._device.copy(memory.ptr + target * size, memory.ptr + source * size, size)
+        self._tables.upload(batch)
+        bucket = Bucket.of(
+            len(batch.tokens), len(batch.tokens) > len(batch.sequences), self._limits
+        )
+        return self._frame(batch, bucket, padded(len(batch.outputs)))
+
+    def write(self, frame: Frame, hidden: host.Floats) -> None:
+        self._device.write(frame.hidden.pointer, np.asarray(hidden, np.float32))
+
+    def run(self, frame: Frame, forward: Callable[[Frame], None]) -> None:
+        self._programs[frame.bucket]()
+        if frame.output_rows:
+            self._programs[frame.output_rows]()
+
+    def read(self, frame: Frame, norm: Norm | None = None) -> Callable[[], host.Floats]:
+        rows = replace(frame.hidden, rows=len(frame.batch.tokens))
+        size = 4 * rows.rows * rows.width
+        if norm:
+            memory = self._device.allocate(size)
+            rows, hidden = replace(rows, pointer=memory.ptr), rows
+            self._residual.norm(hidden, norm, rows)
+            self._device.program(self._recorder.take())()
+        read = self._device.read(rows.pointer, size)
+        return lambda: read().view(np.float32).reshape(rows.rows, rows.width)
+
+    def outputs(self, frame: Frame) -> Callable[[], Outputs]:
+        return self._sampler.read(frame.batch, frame.output_rows)
+
+    def release(self) -> None:
+        self._recorder.arena.release()
+
+    def embed(self, frame: Frame, table: Matrix) -> None:
+        self._recorder.launch(
+            *(table.module, "embed", (frame.bucket.rows, 1, 1), 128),
+            *(frame.hidden.pointer, table.pointer, table.units),
+            *(self._recorder.step, self._sampler.last_samples.ptr),
+        )
+
+    def norm(self, x: Floats, norm: Norm) -> Operand:
+        out = self._recorder.arena.operand(x.rows, x.width)
+        self._residual.norm(x, norm, out, is_hidden=x.pointer == self._hidden.ptr)
+        return out
+
+    def norm_outputs(self, frame: Frame, norm: Norm) -> Operand:
+        self._residual.settle(frame.hidden)
+        self._head_start = len(self._recorder.calls)
+        out = self._recorder.arena.operand(frame.output_rows, self._width)
+        self._residual.norm(frame.hidden, norm, out, of_outputs=True)
+        return out
+
+    def linear(
+        self, x: Operand, matrices: Sequence[Matrix], biases: Sequence[Vector] | None = None
+    ) -> list[Floats]:
+        in_head = self._head_start is not None
+        outs = self._products.linear(x, matrices, self._recorder.arena, whole=in_head)
+        if biases is None:
+            return outs
+        return [replace(out, bias=bias.ptr) for out, bias in zip(outs, biases, strict=True)]
+
+    def add_linear(
+        self, frame: Frame, x: Floats | Operand, matrix: Matrix, gate: Floats | None = None
+    ) -> None:
+        self._residual.make_room(frame.hidden)
+        (out,) = self._products.linear(self._recorder.operand(x), [matrix], self._residual.arena)
+        self._residual.add(out, gate)
+
+    def gated_linear(self, x: Operand, gate: Matrix, up: Matrix) -> Operand:
+        return self._products.gated(x, gate, up)
+
+    def head_linear(self, x: Floats | Operand, matrix: Matrix) -> Floats | Operand:
+        return self._products.by_head(x, matrix)
+
+    def rope_store(
+        self,
+        frame: Frame,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        norms: tuple[Norm, Norm] | None,
+        rope: Rope,
+        pages: Pages,
+    ) -> Queries:
+        gains = (norms[0].gain.ptr, norms[1].gain.ptr) if norms else (0, 0)
+        epsilon = norms[0].epsilon if norms else 0.0
+        return self._attention.store(pages, (q, None, k, v), gains, epsilon, rope)
+
+    def latent_store(
+        self,
+        frame: Frame,
+        q_latent: Floats,
+        q_rope: Floats,
+        latent: Floats,
+        k_rope: Floats,
+        norm: Norm,
+        rope: Rope,
+        pages: Pages,
+    ) -> Queries:
+        heads = q_latent, q_rope, latent, k_rope
+        return self._attention.store(pages, heads, (0, norm.gain.ptr), norm.epsilon, rope)
+
+    def attend(
+        self, frame: Frame, q: Queries, pages: Pages, scale: float, gate: Floats | None = None
+    ) -> Operand:
+        return self._attention.attend(
+            frame.bucket, self._tables.decode_spans, q, pages, scale, gate
+        )
+
+    def conv(self, frame: Frame, x: Floats, taps: Vector, slots: Any) -> Floats:
+        out = self._recorder.arena.floats(x.rows, x.width)
+        self._recorder.launch(
+            *(Module.of("conv.cu"), "conv", (x.rows, ceil_div(x.width, 256), 1), 256),
+            *(out.pointer, x.argument, taps.ptr, slots.ptr, x.width, self._recorder.step),
+        )
+        return out
+
+    def delta_rule(
+        self, frame: Frame, qkv: Floats, beta: Floats, alpha: Floats, rule: DeltaRule, slots: Any
+    ) -> Floats:
+        out = self._recorder.arena.floats(qkv.rows, rule.value_heads * rule.size)
+        sequences = min(frame.bucket.sequences, _DELTA_SEQUENCES)
+        self._recorder.launch(
+            Module.of("delta_rule.cu", SIZE=rule.size),
+            "delta_rule",
+            (rule.size // _DELTA_COLUMNS, rule.value_heads, sequences),
+            8 * _DELTA_COLUMNS,
+            *(out.pointer, qkv.argument, beta.argument, alpha.argument),
+            (rule.key_heads, rule.decay_rate.ptr, rule.decay_bias.ptr),
+            *(float(rule.epsilon), slots.ptr, self._recorder.step),
+        )
+        return out
+
+    def gated_norm(self, x: Floats, norm: Norm, gate: Floats) -> Operand:
+        out, size = self._recorder.arena.operand(x.rows, x.width), norm.gain.size
+        self._recorder.launch(
+            *(ROWS, "gated_norm", (x.rows, ceil_div(x.width // size, 4), 1), 128),
+            *(out.argument, x.argument, gate.argument, norm.gain.ptr, x.width, size),
+            float(norm.epsilon),
+        )
+        return out
+
+    def route(self, frame: Frame, logits: Floats, router: Router) -> Routes:
+        rows, experts, take = logits.rows, logits.width, self._recorder.arena.take
+        pairs = rows * router.used
+        # Room for half as many again as an expert's fair share, which few exceed.
+        tokens = self._products.tile_tokens(min(ceil_div(3 * pairs, 2 * experts), rows))
+        tiles = min(pairs, experts + (pairs // tokens if rows > tokens else 0))
+        routes = Routes(
+            take(12 * tiles), take(4 * pairs), take(4 * pairs), router.used, tiles, tokens
+        )
+        warps = min(max(rows, 4), 32)
+        self._recorder.launch(
+            *(
+                Module.of("route.cu", EXPERTS=experts),
+                "route",
+                (ceil_div(rows, warps), 1, 1),
+                32 * warps,
+            ),
+            *((take(4 * pairs), routes.weights, rows), routes.pairs, routes.tiles, tiles, tokens),
+            logits.argument,
+            (router.bias.ptr if router.bias else 0, router.used, router.sigmoid, router.normalize),
+            *(float(router.scale), self._routers_arrived.ptr, self._recorder.step),
+        )
+        return routes
+
+    def add_experts(
+        self, frame: Frame, x: Operand, routes: Routes, gate: Matrix, up: Matrix, down: Matrix
+    ) -> None:
+        self._residual.make_room(frame.hidden)
+        self._residual.add(self._products.experts(x, routes, gate, up, down, self._residual.arena))
+
+    def sample(self, frame: Frame, logits: Floats) -> None:
+        self._sampler.record(logits)
+
+    def _frame(self, batch: Batch, bucket: Bucket, output_rows: int) -> Frame:
+        hidden = Floats(self._hidden.ptr, bucket.rows, self._width, self._width)
+        return Frame(batch, hidden, bucket, output_rows)
+
+    def _record_all(self, forward: Callable[[Frame], None]) -> dict[Bucket | int, list[Call]]:
+        """The layers' calls by bucket, and the head's by its rows."""
+        limits = self._limits
+        sizes = sorted({padded(rows) for rows in range(1, limits.step_tokens + 1)})
+        most_outputs = padded(limits.outputs)
+        buckets = [Bucket.of(rows, False, limits) for rows in sizes if rows <= most_outputs]
+        buckets += [Bucket.of(rows, True, limits) for rows in sizes]
+        nothing = np.empty(0, np.int32)
+        batch = Batch(nothing, np.empty(0, host.SEQUENCE), nothing, np.zeros(1, host.OUTPUT))
+        recordings: dict[Bucket | int, list[Call]] = {}
+        for bucket in dict.fromkeys(buckets):
+            frame = self._frame(batch, bucket, min(bucket.rows, most_outputs))
+            forward(frame)
+            self._residual.settle(frame.hidden)
+            self.release()
+            calls = self._recorder.take()
+            split = len(calls) if self._head_start is None else self._head_start
+            recordings[bucket], recordings[frame.output_rows] = calls[:split], calls[split:]
+            self._head_start = None
+        return recordings

@@ -1,0 +1,98 @@
+"""Compiles kernels with NVRTC, which needs no GPU, and keeps the results on disk."""
+
+import ctypes
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from gguf import quants
+
+from shardline.kernels.cuda.launch import Module
+from shardline.kernels.cuda.target import Target
+
+SOURCES = Path(__file__).parent / "src"
+
+
+@cache
+def sources() -> dict[str, str]:
+    files = {path.name: path.read_text() for path in sorted(SOURCES.glob("*.cu*"))}
+    return files | {"codebooks.cuh": _codebooks()}
+
+
+def source_of(module: Module, target: Target) -> str:
+    macros = (*module.macros, ("HOPPER", int(target.hopper)))
+    return "".join(f"#define {k} {v}\n" for k, v in macros) + f'#include "{module.file}"\n'
+
+
+class Compiler:
+    """Safe to use from several threads, which then compile at once."""
+
+    def __init__(self, nvrtc_library: str, target: Target, cache_folder: Path) -> None:
+        self._nvrtc, self._target, self._folder = ctypes.CDLL(nvrtc_library), target, cache_folder
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        self._identity = repr((major.value, minor.value, target.capability, sources())).encode()
+
+    def cubin(self, module: Module) -> bytes:
+        source = source_of(module, self._target)
+        digest = hashlib.sha256(self._identity + source.encode()).hexdigest()[:32]
+        path = self._folder / f"{Path(module.file).stem}-{digest}.cubin"
+        if not path.exists():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            cubin = self._compile(source)
+            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as partial:
+                partial.write(cubin)
+            os.replace(partial.name, path)
+        return path.read_bytes()
+
+    def _compile(self, source: str) -> bytes:
+        program, files = ctypes.c_void_p(), sources()
+        self._nvrtc.nvrtcCreateProgram(
+            ctypes.byref(program),
+            source.encode(),
+            b"kernel.cu",
+            len(files),
+            _strings(files.values()),
+            _strings(files),
+        )
+        options = [f"-arch=sm_{self._target.capability}", "-std=c++17"]
+        try:
+            if self._nvrtc.nvrtcCompileProgram(program, len(options), _strings(options)):
+                log = self._result(program, "ProgramLog").decode()
+                raise RuntimeError(f"NVRTC could not compile:\n{source}{log}")
+            return self._result(program, "CUBIN")
+        finally:
+            self._nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+    def _result(self, program: ctypes.c_void_p, name: str) -> bytes:
+        size = ctypes.c_size_t()
+        self._nvrtc[f"nvrtcGet{name}Size"](program, ctypes.byref(size))
+        result = ctypes.create_string_buffer(size.value)
+        self._nvrtc[f"nvrtcGet{name}"](program, result)
+        return result.raw
+
+
+def _strings(texts: Iterable[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    encoded = [text.encode() for text in texts]
+    return (ctypes.c_char_p * len(encoded))(*encoded)
+
+
+def _codebooks() -> str:
+    """The `gguf` package's tables, as bytes packed into words."""
+
+    def words(values: object) -> str:
+        return ", ".join(f"{w}u" for w in np.asarray(values, np.uint8).ravel().view(np.uint32))
+
+    lines = ["#pragma once", '#include "ptx.cuh"']
+    for table in (quants.IQ4_NL, quants.MXFP4):
+        biased = np.array(table.kvalues) + 128
+        lines.append(f"#define {table.__name__}_VALUES make_uint4({words(biased)})")
+    for book in (quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S, quants.IQ3_XXS, quants.IQ3_S):
+        book.init_grid()
+        array = f"static __device__ __align__(8) const u32 {book.__name__}_GRID[]"
+        lines.append(f"{array} = {{{words(book.grid)}}};")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,46 @@
+"""Collects the calls that ops make, and owns the scratch that those calls use."""
+
+from shardline.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
+from shardline.kernels.cuda.target import Target
+from shardline.kernels.cuda.tensors import Arena, Floats, Operand
+
+ROWS = Module.of("rows.cu")
+_THREADS = 256
+
+
+class Recorder:
+    def __init__(self, target: Target, step: int) -> None:
+        self.target = target
+        self.step = step  # the address of the Step
+        self.arena = Arena()
+        self.calls: list[Call] = []
+
+    def launch(
+        self,
+        module: Module,
+        kernel: str,
+        grid: tuple[int, int, int],
+        threads: int,
+        *arguments: Argument,
+        shared_bytes: int = 0,
+    ) -> None:
+        self.calls.append(Launch(module, kernel, grid, threads, arguments, shared_bytes))
+
+    def by_fours(self, kernel: str, x: Floats, *arguments: Argument) -> None:
+        """Launch a kernel of `rows.cu` that has a thread per four values of `x`."""
+        self.launch(
+            ROWS, kernel, (x.rows, ceil_div(x.width, 4 * _THREADS), 1), _THREADS, *arguments
+        )
+
+    def operand(self, x: Floats | Operand, heads: int = 1) -> Operand:
+        """`x` in the form that products read, with each head at the start of a span."""
+        if isinstance(x, Operand):
+            return x
+        head = Operand(0, x.rows, x.width // heads)
+        out = self.arena.operand(x.rows, heads * head.stride)
+        self.by_fours("narrow", x, out.argument, x.argument, x.width, head.width)
+        return out
+
+    def take(self) -> list[Call]:
+        calls, self.calls = self.calls, []
+        return calls

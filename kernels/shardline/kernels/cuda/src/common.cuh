@@ -1,0 +1,129 @@
+// Activation formats, reductions and small functions that most kernels share.
+// A struct that is a kernel's argument has only 8-byte fields: see `launch.py`.
+#pragma once
+#include "ptx.cuh"
+
+#define KERNEL extern "C" __global__ void
+#define UNROLL _Pragma("unroll")
+
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr float LOWEST = -3.402823466e38f;
+
+INLINE int lane_id() { return threadIdx.x % 32; }
+INLINE int warp_id() { return threadIdx.x / 32; }
+
+// What a product leaves: float32 rows, as the partial sums of however many blocks shared the work.
+// The reader adds them, in a fixed order, which saves a pass and keeps results reproducible.
+struct Floats {
+  const float* data;
+  i64 stride, parts, part_stride;
+  const float* bias;
+
+  INLINE float at(int row, int column) const {
+    const float* p = data + row * stride + column;
+    float sum = *p + (bias ? bias[column] : 0.f);
+#pragma unroll 4
+    for (int i = 1; i < (int)parts; i++) sum += p[i * part_stride];
+    return sum;
+  }
+
+  INLINE float4 four_at(int row, int column) const {
+    const float* p = data + row * stride + column;
+    float4 sum = bias ? *(const float4*)(bias + column) : make_float4(0, 0, 0, 0);
+#pragma unroll 4
+    for (int i = 0; i < (int)parts; i++) {
+      float4 part = *(const float4*)(p + i * part_stride);
+      sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
+    }
+    return sum;
+  }
+};
+
+// What a product reads: rows of halves, padded to spans of 128. In a span, the lane with t = 0..3
+// multiplies columns 32t..32t + 31, eight at a time; its eights are stored between those of the
+// other three lanes, so that the four read 64 adjacent bytes.
+struct Operand {
+  u16* data;
+  i64 stride;
+
+  INLINE u16* at(int row, int column) const {
+    int place = (column & ~0x78) | (column & 0x18) << 2 | (column & 0x60) >> 2;
+    return data + row * stride + place;
+  }
+
+  INLINE void set_four(int row, int column, float4 v) const {
+    *(uint2*)at(row, column) = make_uint2(to_half2(v.x, v.y), to_half2(v.z, v.w));
+  }
+};
+
+// Rows that go to one expert: `count` entries, from `start`, of the list that `route` sorts.
+struct ExpertTile {
+  int expert, start, count;
+};
+
+INLINE u16 to_half(float x) { return (u16)to_half2(x, 0.f); }
+INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(fminf(-x, 80.f))); }
+INLINE float silu(float x) { return x * sigmoid(x); }
+
+INLINE float4 operator*(float4 a, float b) {
+  return make_float4(a.x * b, a.y * b, a.z * b, a.w * b);
+}
+INLINE float4 operator*(float4 a, float4 b) {
+  return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w);
+}
+INLINE float4 operator+(float4 a, float4 b) {
+  return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w);
+}
+INLINE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+INLINE float4 silu(float4 a) { return make_float4(silu(a.x), silu(a.y), silu(a.z), silu(a.w)); }
+
+struct Sum {
+  INLINE float operator()(float a, float b) const { return a + b; }
+};
+
+struct Max {
+  template <class T>
+  INLINE T operator()(T a, T b) const {
+    return a > b ? a : b;
+  }
+};
+
+// Over each aligned group of LANES lanes; all of them get the result.
+template <int LANES = 32, class T, class Op>
+INLINE T warp_reduce(T x, Op op) {
+  UNROLL for (int step = LANES / 2; step; step /= 2) x = op(x, __shfl_xor_sync(ALL_LANES, x, step));
+  return x;
+}
+
+// The sum over this lane and those before it.
+template <class T>
+INLINE T warp_scan(T x) {
+  UNROLL for (int step = 1; step < 32; step *= 2) {
+    T before = __shfl_up_sync(ALL_LANES, x, step);
+    if (lane_id() >= step) x += before;
+  }
+  return x;
+}
+
+template <class T, class Op>
+INLINE T block_reduce(T x, Op op, T neutral) {
+  __shared__ T of_warp[32];
+  x = warp_reduce(x, op);
+  __syncthreads();
+  if (lane_id() == 0) of_warp[warp_id()] = x;
+  __syncthreads();
+  return warp_reduce(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : neutral, op);
+}
+
+// An integer with the order of the float, and back.
+INLINE u32 ordered(float x) {
+  u32 bits = __float_as_uint(x + 0.f);  // -0 becomes +0
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+INLINE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+
+// A score and its index, such that the largest is the best score with the lowest index.
+typedef unsigned long long Ranked;
+INLINE Ranked ranked(float score, int index) { return (Ranked)ordered(score) << 32 | ~(u32)index; }
+INLINE int index_of(Ranked r) { return ~(u32)r; }
+INLINE float score_of(Ranked r) { return unordered(r >> 32); }

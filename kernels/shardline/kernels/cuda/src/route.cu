@@ -1,0 +1,110 @@
+// Chooses experts and groups rows by expert, without the host. Its cost is latency.
+//
+// A warp ranks one row's EXPERTS scores, which its lanes hold. The last block to finish then sorts
+// the (choice, row) pairs by expert and cuts each expert's run into tiles for `product`. The order
+// within a run varies from launch to launch, which changes no row's result.
+#include "step.cuh"
+
+constexpr int PER_LANE = (EXPERTS + 31) / 32;
+
+struct Router {
+  const float* bias;
+  i64 used, sigmoid, normalize;
+};
+
+struct Choices {
+  int* experts;  // by pair, which is choice * rows + row
+  float* weights;
+  i64 rows;
+};
+
+INLINE void choose(const Choices& out, const Floats& logits, const Router& router, float scale, int row) {
+  float scores[PER_LANE], top = LOWEST, total = 0;
+  UNROLL for (int i = 0; i < PER_LANE; i++) {
+    int expert = 32 * i + lane_id();
+    scores[i] = expert < EXPERTS ? logits.at(row, expert) : LOWEST;
+    top = fmaxf(top, scores[i]);
+  }
+  top = warp_reduce(top, Max());
+  UNROLL for (int i = 0; i < PER_LANE; i++)
+    total += scores[i] = router.sigmoid ? sigmoid(scores[i]) : __expf(scores[i] - top);
+  float share = router.sigmoid ? 1.f : 1 / warp_reduce(total, Sum());
+
+  u32 keys[PER_LANE];  // 0 once taken; every float has a larger key, even a NaN
+  UNROLL for (int i = 0; i < PER_LANE; i++) {
+    int expert = 32 * i + lane_id();
+    scores[i] *= share;
+    keys[i] = expert < EXPERTS ? max(ordered(scores[i] + (router.bias ? router.bias[expert] : 0)), 1u) : 0;
+  }
+  int own_expert = 0;  // lane c keeps choice c
+  float own_weight = 0;
+  for (int choice = 0; choice < router.used; choice++) {
+    u32 key = 0, expert = 0;
+    float score = 0;
+    UNROLL for (int i = 0; i < PER_LANE; i++)
+      if (keys[i] > key) key = keys[i], expert = 32 * i + lane_id(), score = scores[i];
+    expert = __reduce_min_sync(ALL_LANES, key == __reduce_max_sync(ALL_LANES, key) ? expert : ~0u);
+    score = __shfl_sync(ALL_LANES, score, expert % 32);
+    UNROLL for (int i = 0; i < PER_LANE; i++)
+      if (expert == 32 * i + lane_id()) keys[i] = 0;
+    if (lane_id() == choice) own_expert = expert, own_weight = score;
+  }
+  if (router.normalize) scale /= fmaxf(warp_reduce(own_weight, Sum()), 1e-20f);
+  if (lane_id() < router.used) {
+    out.experts[lane_id() * out.rows + row] = own_expert;
+    out.weights[lane_id() * out.rows + row] = own_weight * scale;
+  }
+}
+
+// Whether every other block has passed this point. `arrived` is left at zero for the next launch.
+INLINE bool is_last_block(u32* arrived) {
+  if (gridDim.x > 1) __threadfence();
+  __syncthreads();
+  if (gridDim.x == 1) return true;
+  bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(arrived, gridDim.x - 1) == gridDim.x - 1);
+  __threadfence();
+  return last;
+}
+
+KERNEL __launch_bounds__(1024) route(Choices choices, int* pairs, ExpertTile* tiles, int max_tiles,
+                                     int tile_tokens, Floats logits, Router router, float scale,
+                                     u32* arrived, const Step* step) {
+  __shared__ int counts[32 * PER_LANE], starts[32 * PER_LANE], first_tiles[32 * PER_LANE + 1];
+  let_next_kernel_start();
+  int rows = step->num_rows, row = blockIdx.x * (blockDim.x / 32) + warp_id();
+  for (int e = threadIdx.x; e < 32 * PER_LANE; e += blockDim.x) counts[e] = 0;
+  wait_for_inputs();
+  if (row < rows) choose(choices, logits, router, scale, row);
+  if (!is_last_block(arrived)) return;
+
+  auto for_each_pair = [&](auto visit) {
+    for (int i = threadIdx.x; i < rows * (int)router.used; i += blockDim.x) {
+      int pair = i / rows * choices.rows + i % rows;
+      visit(pair, __ldcg(choices.experts + pair));
+    }
+  };
+  if (choices.rows == 1) {  // one row's experts all differ, so there is nothing to sort
+    for_each_pair([&](int pair, int expert) { pairs[pair] = pair, tiles[pair] = {expert, pair, 1}; });
+    return;
+  }
+  for_each_pair([&](int, int expert) { atomicAdd(counts + expert, 1); });
+  __syncthreads();
+  if (warp_id() == 0) {
+    int start = 0, tile = 0;  // running sums over the experts
+    for (int e = lane_id(); e < 32 * PER_LANE; e += 32) {
+      int own_tiles = (counts[e] + tile_tokens - 1) / tile_tokens;
+      start += warp_scan(counts[e]), tile += warp_scan(own_tiles);
+      starts[e] = start - counts[e], first_tiles[e] = tile - own_tiles;
+      start = __shfl_sync(ALL_LANES, start, 31), tile = __shfl_sync(ALL_LANES, tile, 31);
+    }
+    if (lane_id() == 0) first_tiles[32 * PER_LANE] = tile;
+  }
+  __syncthreads();
+  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x)
+    for (int at = 0, tile = first_tiles[e]; at < counts[e]; at += tile_tokens, tile++)
+      tiles[tile] = {e, starts[e] + at, min(tile_tokens, counts[e] - at)};
+  for (int tile = first_tiles[32 * PER_LANE] + threadIdx.x; tile < max_tiles; tile += blockDim.x)
+    tiles[tile] = {};
+  __syncthreads();
+  for_each_pair([&](int pair, int expert) { pairs[atomicAdd(starts + expert, 1)] = pair; });
+}

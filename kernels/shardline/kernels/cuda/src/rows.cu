@@ -1,0 +1,79 @@
+// Kernels that go once over rows of activations. With few rows their cost is latency, not work.
+#include "step.cuh"
+
+// A product that has yet to be added to the residual stream. Either `data` may be null.
+struct Addend {
+  Floats value, gate;
+};
+
+INLINE float4 add(float4 x, const Addend& addend, int row, int column) {
+  if (!addend.value.data) return x;
+  float4 value = addend.value.four_at(row, column);
+  return x + (addend.gate.data ? value * sigmoid(addend.gate.at(row, 0)) : value);
+}
+
+// A block per row. It adds the addends to x in place, and then writes x's RMS norm to `out`, to
+// `floats` or nowhere. With `step`, the rows are those that its outputs name.
+KERNEL __launch_bounds__(1024) rms_norm(Operand out, float* floats, Floats x, Addend first, Addend second,
+                                    const float* gain, int width, float epsilon, const Step* step) {
+  let_next_kernel_start();
+  int row = blockIdx.x;
+  if (step) row = row < step->num_outputs ? step->outputs[row].row : 0;
+  float4* held = (float4*)dynamic_shared();  // [values | gains], each read by its writer only
+  if (gain)
+    for (int i = threadIdx.x; i < width / 4; i += blockDim.x)
+      held[width / 4 + i] = ((const float4*)gain)[i];
+  wait_for_inputs();
+
+  float squares = 0;
+  for (int i = threadIdx.x; i < width / 4; i += blockDim.x) {
+    float4 value = add(add(x.four_at(row, 4 * i), first, row, 4 * i), second, row, 4 * i);
+    if (first.value.data) ((float4*)(x.data + row * x.stride))[i] = value;
+    held[i] = value;
+    squares += dot(value, value);
+  }
+  if (!gain) return;
+  float scale = rsqrtf(block_reduce(squares, Sum(), 0.f) / width + epsilon);
+  for (int i = threadIdx.x; i < width / 4; i += blockDim.x) {
+    float4 value = held[i] * scale * held[width / 4 + i];
+    if (floats)
+      ((float4*)(floats + (i64)blockIdx.x * width))[i] = value;
+    else
+      out.set_four(blockIdx.x, 4 * i, value);
+  }
+}
+
+// Floats to an Operand in which each head starts a span. A thread per four values.
+KERNEL narrow(Operand out, Floats x, int width, int head_size) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  int row = blockIdx.x, column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+  int place = column / head_size * ((head_size + 127) / 128 * 128) + column % head_size;
+  if (column < width) out.set_four(row, place, x.four_at(row, column));
+}
+
+// silu(gate) * up * scale. A thread per four values.
+KERNEL gate(Operand out, Floats gate, Floats up, int width, float scale) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  int row = blockIdx.x, column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (column < width)
+    out.set_four(row, column, silu(gate.four_at(row, column)) * up.four_at(row, column) * scale);
+}
+
+// The norm of each head of up to 128 values, times silu(gate). A warp per head.
+KERNEL gated_norm(Operand out, Floats x, Floats gate, const float* gain, int width, int head_size,
+                  float epsilon) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  int row = blockIdx.x, head = blockIdx.y * (blockDim.x / 32) + warp_id();
+  int column = head * head_size + 4 * lane_id();
+  bool active = 4 * lane_id() < head_size && column < width;
+  float4 value = {}, factor = {};
+  if (active) {
+    value = x.four_at(row, column);
+    factor = ((const float4*)gain)[lane_id()] * silu(gate.four_at(row, column));
+  }
+  float scale = rsqrtf(warp_reduce(dot(value, value), Sum()) / head_size + epsilon);
+  if (active) out.set_four(row, column, value * scale * factor);
+}

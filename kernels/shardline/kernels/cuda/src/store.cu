@@ -1,0 +1,91 @@
+// Norms and turns heads, caches keys and values, and leaves queries as halves: [row][head][width].
+// A warp takes one head of one row through shared memory, where any lane can reach a value's pair.
+#include "pages.cuh"
+
+constexpr int WARPS = 4;
+
+struct Rope {
+  const float* frequencies;
+  i64 pairs, adjacent;
+};
+
+// Each lane loads, and after `turn` stores, the columns that equal its number modulo 32.
+template <int WIDTH>
+INLINE void load(float* head, const Floats& x, int row, int index, const float* gain, float epsilon) {
+  float values[(WIDTH + 31) / 32], squares = 0;
+  UNROLL for (int i = 0; 32 * i < WIDTH; i++) {
+    int column = 32 * i + lane_id();
+    values[i] = column < WIDTH ? x.at(row, index * WIDTH + column) : 0.f;
+    squares += values[i] * values[i];
+  }
+  float scale = gain ? rsqrtf(warp_reduce(squares, Sum()) / WIDTH + epsilon) : 1.f;
+  UNROLL for (int i = 0; 32 * i < WIDTH; i++) {
+    int column = 32 * i + lane_id();
+    if (column < WIDTH) head[column] = gain ? values[i] * scale * gain[column] : values[i];
+  }
+}
+
+INLINE void turn(float* head, const Rope& rope, float magnitude, int position) {
+  __syncwarp();
+  for (int i = lane_id(); i < rope.pairs; i += 32) {
+    // The fast sine is exact only near zero, so first take off whole turns, with 2 pi in two parts.
+    float angle = __fmul_rn(position, rope.frequencies[i]), turns = rintf(angle * 0.15915494f);
+    angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
+    float sine = __sinf(angle) * magnitude, cosine = __cosf(angle) * magnitude;
+    int a = rope.adjacent ? 2 * i : i, b = rope.adjacent ? a + 1 : a + rope.pairs;
+    float x = head[a], y = head[b];
+    head[a] = x * cosine - y * sine, head[b] = x * sine + y * cosine;
+  }
+  __syncwarp();
+}
+
+template <int WIDTH>
+INLINE void store_halves(u16* out, const float* head) {
+  UNROLL for (int column = lane_id(); column < WIDTH; column += 32) out[column] = to_half(head[column]);
+}
+
+template <int WIDTH>
+INLINE void cache(Rows<WIDTH> rows, int token, const float* head) {
+  if (!QUANTIZED) return store_halves<WIDTH>(rows.halves(token), head);
+  for (int block = 0; block < WIDTH / 32; block++) {
+    float value = head[32 * block + lane_id()];
+    float step = warp_reduce(fabsf(value), Max()) / 127;
+    rows.bytes(token)[32 * block + lane_id()] = 128 + (int)rintf(value / fmaxf(step, 1e-30f));
+    if (lane_id() == 0) rows.scales(token)[block] = to_half(step);
+  }
+}
+
+// blockIdx.x is the row. Warps count through the query heads, then the key heads, then the value
+// heads. When LATENT, a head is [q or k | its turned part], and the turned parts come in `q_turned`
+// and `v`.
+KERNEL __launch_bounds__(32 * WARPS) store(u16* queries, Pool pool, Floats q, Floats q_turned,
+                                           Floats k, Floats v, const float* q_gain,
+                                           const float* k_gain, float epsilon, Rope rope,
+                                           float magnitude, int heads, const Step* step) {
+  __shared__ float held[WARPS][KEY_WIDTH];
+  let_next_kernel_start();
+  int row = blockIdx.x, index = blockIdx.y * WARPS + warp_id(), kv_heads = pool.heads;
+  bool active = row < step->num_rows && index < heads + kv_heads * (LATENT ? 1 : 2);
+  int position = active ? step->rows[row].position : 0, cell = active ? step->rows[row].cell : 0;
+  wait_for_inputs();
+  if (!active) return;
+
+  float* head = held[warp_id()];
+  int page = cell / PAGE_TOKENS, token = cell % PAGE_TOKENS;
+  if (index >= heads + kv_heads) {
+    index -= heads + kv_heads;
+    load<VALUE_WIDTH>(head, v, row, index, nullptr, 0);
+    return cache(pool.values(page, index), token, head);
+  }
+  bool query = index < heads;
+  if (!query) index -= heads;
+  load<VALUE_WIDTH>(head, query ? q : k, row, index, query ? q_gain : k_gain, epsilon);
+#if LATENT
+  load<KEY_WIDTH - VALUE_WIDTH>(head + VALUE_WIDTH, query ? q_turned : v, row, index, nullptr, 0);
+#endif
+  turn(head + (LATENT ? VALUE_WIDTH : 0), rope, magnitude, position);
+  if (query)
+    store_halves<KEY_WIDTH>(queries + ((i64)row * heads + index) * KEY_WIDTH, head);
+  else
+    cache(pool.keys(page, index), token, head);
+}

@@ -1,0 +1,85 @@
+"""Activations in device memory. An `argument` mirrors the type's struct in `common.cuh`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardline.kernels.cuda.launch import round_up
+
+SPAN = 128
+NO_FLOATS = (0, 0, 0, 0, 0)
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Floats:
+    """Float32 rows, as `parts` partial sums and a bias that the reader adds up."""
+
+    pointer: int
+    rows: int
+    width: int
+    stride: int
+    parts: int = 1
+    bias: int = 0
+
+    @property
+    def argument(self) -> tuple[int, ...]:
+        return self.pointer, self.stride, self.parts, self.rows * self.stride, self.bias
+
+    def columns(self, start: int, width: int) -> "Floats":
+        return replace(self, pointer=self.pointer + 4 * start, width=width)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Half-precision rows in the order that products read. True values are `scale` times these."""
+
+    pointer: int
+    rows: int
+    width: int
+    scale: float = 1.0
+
+    @property
+    def stride(self) -> int:
+        return round_up(self.width, SPAN)
+
+    @property
+    def argument(self) -> tuple[int, ...]:
+        return self.pointer, self.stride
+
+
+@dataclass(frozen=True)
+class Vector:
+    memory: Any
+    size: int
+
+    @property
+    def ptr(self) -> int:
+        return int(self.memory.ptr)
+
+
+class Arena:
+    """Scratch at fixed addresses, handed out in order and taken back all at once.
+
+    Until `commit`, it hands out false addresses and only learns how large it must be.
+    """
+
+    def __init__(self) -> None:
+        self._start = _ALIGNMENT
+        self._used = self.peak = 0
+
+    def commit(self, pointer: int) -> None:
+        self._start = pointer
+
+    def take(self, size: int) -> int:
+        offset, self._used = self._used, self._used + round_up(size, _ALIGNMENT)
+        self.peak = max(self.peak, self._used)
+        return self._start + offset
+
+    def floats(self, rows: int, width: int, parts: int = 1) -> Floats:
+        return Floats(self.take(4 * parts * rows * width), rows, width, width, parts)
+
+    def operand(self, rows: int, width: int, scale: float = 1.0) -> Operand:
+        return Operand(self.take(2 * rows * round_up(width, SPAN)), rows, width, scale)
+
+    def release(self) -> None:
+        self._used = 0

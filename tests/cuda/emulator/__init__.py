@@ -1,0 +1,125 @@
+"""A stand-in for the CUDA back end's Device that runs the kernels' own source on the CPU.
+
+It checks indexing, barriers and arithmetic where there is no GPU. It knows nothing of timing, of
+overlap between kernels, or of PTX itself: `ptx.cuh` is replaced by its definition in C++.
+"""
+
+import atexit
+import ctypes
+import hashlib
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shardline.kernels.cuda.compiler import source_of, sources
+from shardline.kernels.cuda.launch import Gemm, Parameters
+from shardline.kernels.cuda.target import PORTABLE_SHARED_BYTES, Target
+
+HERE = Path(__file__).parent
+TARGET = Target(80, 8, PORTABLE_SHARED_BYTES, False)
+FLAGS = ["-std=c++17", "-O1", "-mf16c", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
+
+
+def require_emulator():
+    if platform.machine() != "x86_64" or platform.system() != "Linux" or not shutil.which("g++"):
+        pytest.skip("the CUDA emulator needs g++ on x86-64 Linux")
+
+
+class Memory:
+    def __init__(self, size):
+        self._bytes = np.zeros(size + 256, np.uint8)
+        self.ptr = -(-self._bytes.ctypes.data // 256) * 256
+
+
+class EmulatedDevice:
+    stream = None
+
+    def __init__(self, target=TARGET):
+        self.target = target
+
+    def allocate(self, size):
+        return Memory(size)
+
+    def release_unused(self):
+        """NumPy has no pool to trim."""
+
+    def load(self, modules, progress):
+        """Kernels are compiled at their first launch, since most are never launched."""
+
+    def write(self, pointer, values):
+        ctypes.memmove(pointer, values.tobytes(), values.nbytes)
+
+    def read(self, pointer, size):
+        data = np.frombuffer(bytearray(ctypes.string_at(pointer, size)), np.uint8)
+        return lambda: data
+
+    def copy(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    def program(self, calls, graph=False):
+        def run():
+            for call in calls:
+                _gemm(call) if isinstance(call, Gemm) else self._launch(call)
+
+        return run
+
+    def _launch(self, launch):
+        assert launch.shared_bytes <= self.target.shared_bytes and launch.threads <= 1024
+        assert min(launch.grid) > 0 and max(launch.grid[1:]) < 65536
+        names = re.findall(
+            r"^KERNEL (?:__launch_bounds__\(.*?\) )?(\w+)\(", sources()[launch.module.file], re.M
+        )
+        exports = "".join(f"EXPORT({name})\n" for name in names)
+        library = _library(source_of(launch.module, self.target) + exports)
+        shape = (ctypes.c_uint * 5)(*launch.grid, launch.threads, launch.shared_bytes)
+        parameters = Parameters(launch.arguments)
+        library[f"launch_{launch.kernel}"](shape, ctypes.c_void_p(parameters.address))
+
+
+def _gemm(g):
+    def view(pointer, rows, stride, dtype):
+        size = rows * stride * np.dtype(dtype).itemsize
+        return np.frombuffer((ctypes.c_char * size).from_address(pointer), dtype).reshape(rows, -1)
+
+    x = view(g.x, g.tokens, g.width, np.float16).astype(np.float32)
+    weights = view(g.weights, g.rows, g.width, np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore"):  # padding rows hold anything
+        view(g.out, g.tokens, g.out_stride, np.float32)[:, : g.rows] = g.scale * (x @ weights.T)
+
+
+@cache
+def _folder():
+    """The kernels with the emulator's files laid over them."""
+    own = {path.name: path.read_text() for path in sorted(HERE.glob("*.[ch]*"))}
+    files = sources() | own
+    folder = Path(tempfile.mkdtemp(prefix="shardline-emulator-"))
+    atexit.register(shutil.rmtree, folder)
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    subprocess.run(["g++", *FLAGS, "-fPIC", "-x", "c++-header", "cuda.h"], cwd=folder, check=True)
+    return folder
+
+
+@cache
+def _scheduler():
+    return _compile('#include "scheduler.cpp"', ctypes.RTLD_GLOBAL)
+
+
+@cache
+def _library(source):
+    _scheduler()
+    return _compile('#include "cuda.h"\n' + source, ctypes.RTLD_LOCAL)
+
+
+def _compile(source, mode):
+    path = _folder() / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
+    command = ["g++", *FLAGS, "-shared", "-fPIC", "-x", "c++", "-", "-o", path]
+    subprocess.run(command, input=source, text=True, cwd=_folder(), check=True)
+    return ctypes.CDLL(str(path), mode)

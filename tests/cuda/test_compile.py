@@ -1,0 +1,109 @@
+"""Every kernel compiles for each supported GPU, with both major versions of NVRTC."""
+
+import ctypes
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from shardline.kernels.batch import Limits
+from shardline.kernels.cuda.backend import CudaBackend
+from shardline.kernels.cuda.compiler import Compiler, sources
+from shardline.kernels.cuda.launch import Launch, Module
+from shardline.kernels.cuda.target import PORTABLE_SHARED_BYTES, Target
+from shardline.kernels.formats import NATIVE_TYPES
+from shardline.model.checkpoint import Checkpoint
+from shardline.model.families import read_config
+from shardline.model.shard import Shard
+from tests.cuda.emulator import EmulatedDevice
+from tests.support.models import write_model
+
+TARGETS = {
+    "sm_80": Target(80, 108, 163 << 10, False),
+    "sm_87": Target(87, 16, PORTABLE_SHARED_BYTES, False),
+    "sm_90": Target(90, 132, 227 << 10, True),
+}
+# Macros that choose between paths in the source. The others only set sizes.
+SWITCHES = {"GATED", "ROUTED", "HALVES", "DECODE", "LATENT", "QUANTIZED"}
+
+
+class Listener(EmulatedDevice):
+    """Notes launches and runs none."""
+
+    def __init__(self, target):
+        super().__init__(target)
+        self.launches = []
+
+    def program(self, calls, graph=False):
+        self.launches += [call for call in calls if isinstance(call, Launch)]
+        return lambda: None
+
+
+def launches_of(path, target, kv_type):
+    device, checkpoint = Listener(target), Checkpoint.open(path)
+    config = read_config(checkpoint)
+    backend = CudaBackend(Limits(512, 64, 4, 1, 64, kv_type), config.hidden, device)
+    Shard(checkpoint, config, range(len(config.layers)), True, True, backend)
+    return device.launches
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return [write_model(folder / name, name) for name in ("llama", "deepseek2", "qwen35moe")]
+
+
+def paths_through_the_source(models, target):
+    """One module for each setting of each file's switches."""
+    chosen = {}
+    for path in models:
+        for kv_type in ("f16", "q8_0"):
+            for launch in launches_of(path, target, kv_type):
+                assert launch.shared_bytes <= target.shared_bytes
+                macros = dict(launch.module.macros)
+                switches = [(name, macros[name]) for name in sorted(SWITCHES & macros.keys())]
+                key = launch.module.file, *switches, macros.get("TOKENS") == "8"
+                chosen.setdefault(key, launch.module)
+    return list(chosen.values())
+
+
+def nvrtc(major):
+    found = sorted(Path(sysconfig.get_path("purelib")).glob(f"nvidia/*/lib/libnvrtc.so.{major}"))
+    if not found:
+        pytest.skip(f"needs NVRTC {major}, from the nvrtc dependency group")
+    for builtins in found[0].parent.glob(f"libnvrtc-builtins.so.{major}*"):
+        ctypes.CDLL(str(builtins))
+    return str(found[0])
+
+
+@pytest.mark.parametrize("major", [12, 13])
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_kernel_compiles(models, name, major, tmp_path):
+    compiler = Compiler(nvrtc(major), TARGETS[name], tmp_path)
+    modules = paths_through_the_source(models, TARGETS[name])
+    assert {module.file for module in modules} == {f for f in sources() if f.endswith(".cu")}
+    modules += [Module.of("matrix.cu", FORMAT=kind.name) for kind in NATIVE_TYPES]
+    for module in dict.fromkeys(modules):
+        assert compiler.cubin(module).startswith(b"\x7fELF")
+
+
+def test_a_compiled_kernel_comes_from_the_cache(tmp_path):
+    module = Module.of("conv.cu")
+    Compiler(nvrtc(13), TARGETS["sm_90"], tmp_path).cubin(module)
+    (cached,) = tmp_path.iterdir()
+    cached.write_bytes(b"kept")
+    assert Compiler(nvrtc(13), TARGETS["sm_90"], tmp_path).cubin(module) == b"kept"
+    portable = replace(TARGETS["sm_90"], hopper=False)
+    assert Compiler(nvrtc(13), portable, tmp_path).cubin(module) != b"kept"
+
+
+def test_an_old_gpu_is_refused_by_name():
+    with pytest.raises(RuntimeError, match=r"Tesla T4 \(sm_75\) is too old"):
+        Target.of("Tesla T4", 75, 40, 64 << 10)
+
+
+def test_the_portable_switch_gives_up_what_hopper_added(monkeypatch):
+    assert Target.of("H100", 90, 132, 227 << 10).hopper
+    monkeypatch.setenv("SHARDLINE_CUDA_PORTABLE", "1")
+    assert Target.of("H100", 90, 132, 227 << 10) == Target(90, 132, 99 << 10, False)
