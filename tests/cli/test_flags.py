@@ -114,6 +114,12 @@ def test_harmless_and_neutral_flags_are_collected_for_one_notice():
     assert given == {IGNORED: names.split(), "pool_tokens": 8}
 
 
+@pytest.mark.parametrize(("name", "value"), [("LLAMA_ARG_JINJA", "0"), ("LLAMA_ARG_MMPROJ", "a")])
+def test_variables_are_refused_like_their_flags(name, value):
+    with pytest.raises(UsageError, match=f"{name}: this is not supported"):
+        options(**{name: value})
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

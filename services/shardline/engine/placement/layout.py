@@ -1,6 +1,6 @@
 """Chooses the devices of each replica, from the flags or else by free memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import cycle, islice
 
 from shardline.engine.placement.devices import Device, list_devices
@@ -38,7 +38,7 @@ class LayoutChooser:
             if len(names) < 2:
                 return self._on_cpus()
         elif settings.single_gpu is not None and names:
-            names = (self._main_gpu(self._named_gpus(names)).name,)
+            names = (self._main_gpu([self._gpu(name) for name in names if name != CPU]).name,)
         elif settings.single_gpu is None and settings.tensor_split and not names:
             names = tuple(gpu.name for gpu in self._gpus)
         if not names:
@@ -69,9 +69,6 @@ class LayoutChooser:
         found = ", ".join(gpu.label for gpu in self._gpus) or "none"
         raise PlacementError(f"There is no {name}. GPUs found: {found}. -dev none uses the CPU.")
 
-    def _named_gpus(self, names: Sequence[str]) -> list[Device]:
-        return [self._gpu(name) for name in names if name != CPU]
-
     def _main_gpu(self, gpus: Sequence[Device]) -> Device:
         index = self._settings.single_gpu or 0
         if index >= len(gpus):
@@ -85,7 +82,7 @@ class LayoutChooser:
         if not units:
             return ()
         if shares:
-            if any(shares[len(devices) :]) or not any(shares):
+            if any(shares[len(devices) :]):
                 raise PlacementError(f"-ts has {len(shares)} shares for {len(devices)} device(s).")
             layout = proportional_split(devices, shares, units, self._num_layers)
         else:
@@ -93,7 +90,8 @@ class LayoutChooser:
             if len(devices) > layers and self._settings.gpu_layers is None:
                 raise PlacementError(f"{len(devices)} stages are too many for {layers} layers.")
             margins = (self._settings.margin_bytes, 0, None)
-            splits = (self._balanced(devices[: max(layers, 1)], units, m) for m in margins)
+            used = devices[: max(layers, 1)]
+            splits = (balanced_split(self._footprint, used, units, margin) for margin in margins)
             layout = next(filter(None, splits))
         for stage in layout:
             if stage.device.problem:
@@ -147,22 +145,15 @@ class LayoutChooser:
 
     def _separate_pipelines(self, gpus: Sequence[Device]) -> Iterator[Layout]:
         """Pipelines that share no GPU, each over as few as will hold it."""
-        margin = self._settings.margin_bytes
-        while layout := next(
-            filter(None, (self._balanced(g, self._gpu_units, margin) for g in _groups(gpus))), None
-        ):
+        while layout := next(self._fits(_groups(gpus), self._gpu_units), None):
             yield self._front(layout[0].device) + layout
             gpus = [gpu for gpu in gpus if all(stage.device != gpu for stage in layout)]
 
     def _spill(self, gpus: Sequence[Device]) -> Layout:
         """As few bytes as possible on the CPU, which takes the first layers."""
-        margin = self._settings.margin_bytes
         for count in range(1, len(self._cpus) + 1):
-            splits = (
-                self._balanced(self._cpus_near(group[0])[:count] + group, self._units, margin)
-                for group in _groups(gpus)
-            )
-            if layout := min(filter(None, splits), key=_cpu_layers, default=None):
+            groups = (self._cpus_near(group[0])[:count] + group for group in _groups(gpus))
+            if layout := min(self._fits(groups, self._units), key=_cpu_layers, default=None):
                 self.notes.append(
                     f"The model does not fit in GPU memory, so {_cpu_layers(layout)} of its "
                     f"{self._num_layers} layers run on the CPU, which is much slower."
@@ -180,17 +171,17 @@ class LayoutChooser:
         return self._fewest_cpus(self._cpus_near(gpu), self._cpu_units) if self._cpu_units else ()
 
     def _fewest_cpus(self, cpus: Sequence[Device], units: range) -> Layout:
-        margin = self._settings.margin_bytes
-        splits = (self._balanced(cpus[:count], units, margin) for count in range(1, len(cpus) + 1))
-        return next(filter(None, splits), None) or self._split(cpus[: self._num_layers], units)
+        groups = (cpus[:count] for count in range(1, len(cpus) + 1))
+        fit = next(self._fits(groups, units), None)
+        return fit or self._split(cpus[: self._num_layers], units)
 
     def _cpus_near(self, device: Device) -> list[Device]:
         return sorted(self._cpus, key=lambda cpu: cpu.node is not device.node)
 
-    def _balanced(
-        self, devices: Sequence[Device], units: range, margin: int | None
-    ) -> Layout | None:
-        return balanced_split(self._footprint, devices, units, margin)
+    def _fits(self, groups: Iterable[Sequence[Device]], units: range) -> Iterator[Layout]:
+        """A split over each group that holds the units with the margin to spare."""
+        margin = self._settings.margin_bytes
+        return filter(None, (balanced_split(self._footprint, g, units, margin) for g in groups))
 
 
 def _groups(gpus: Sequence[Device]) -> Iterator[list[Device]]:

@@ -1,7 +1,7 @@
 """llama-server's flags that Shardline lacks.
 
 Those that cannot change a result are ignored with a notice. The others are refused by name, unless
-their value switches them off. In the tables, a line holds a flag's spellings, then N if it takes a
+their value is neutral. In the tables, a line holds a flag's spellings, then N if it takes a
 value, then its variable.
 """
 
@@ -22,7 +22,7 @@ _HARMLESS = """
 --mmap --no-mmap LLAMA_ARG_MMAP
 -dio --direct-io -ndio --no-direct-io LLAMA_ARG_DIO
 --repack -nr --no-repack LLAMA_ARG_REPACK
---no-host --op-offload --no-op-offload -kvo --kv-offload --check-tensors
+--no-host --op-offload --no-op-offload --check-tensors
 -kvu --kv-unified -no-kvu --no-kv-unified LLAMA_ARG_KV_UNIFIED
 -cb --cont-batching -nocb --no-cont-batching LLAMA_ARG_CONT_BATCHING
 -bs --backend-sampling LLAMA_ARG_BACKEND_SAMPLING
@@ -35,7 +35,7 @@ _HARMLESS = """
 --cache-idle-slots --no-cache-idle-slots --no-context-shift --warmup --no-warmup
 -to --timeout N LLAMA_ARG_TIMEOUT
 --embedding --embeddings LLAMA_ARG_EMBEDDINGS
---jinja --prefill-assistant --no-skip-chat-parsing -e --escape --no-escape
+--no-skip-chat-parsing -e --escape --no-escape
 --no-mmproj --no-mmproj-auto --mmproj-auto --mmproj-offload --no-mmproj-offload
 --image-min-tokens --image-max-tokens --media-path --tags N
 --webui --no-webui LLAMA_ARG_WEBUI
@@ -51,7 +51,7 @@ _HARMLESS = """
 --draft --draft-n --draft-max --draft-min --draft-n-min N
 """
 
-# By what to do instead. After an equals sign come the values that switch a flag off.
+# By what to do instead. After an equals sign comes the one value that changes nothing here.
 _REFUSED = {
     "Merge it into the model file.": """
         --lora --lora-scaled --control-vector --control-vector-scaled N
@@ -66,6 +66,7 @@ _REFUSED = {
     "Layers stay whole, with their caches; -ngl sets how many run on GPUs.": """
         -ot --override-tensor N LLAMA_ARG_OVERRIDE_TENSOR
         -nkvo --no-kv-offload
+        -kvo --kv-offload LLAMA_ARG_KV_OFFLOAD =on
     """,
     "There is no speculative decoding.": """
         -md --model-draft --spec-draft-model N LLAMA_ARG_SPEC_DRAFT_MODEL
@@ -94,6 +95,8 @@ _REFUSED = {
     "A reply ends when the context is full.": "--context-shift LLAMA_ARG_CONTEXT_SHIFT =off",
     "Chat always runs the Jinja template and parses the reply.": """
         --no-jinja --no-prefill-assistant -sp --special
+        --jinja LLAMA_ARG_JINJA =on
+        --prefill-assistant LLAMA_ARG_PREFILL_ASSISTANT =on
         --skip-chat-parsing LLAMA_ARG_SKIP_CHAT_PARSING =off
         --reasoning-budget-message N LLAMA_ARG_THINK_BUDGET_MESSAGE
     """,
@@ -124,19 +127,20 @@ _REFUSED = {
 def _flags(table: str, advice: str | None = None) -> list[Flag]:
     flags = []
     for line in table.strip().splitlines():
-        line, _, off = line.strip().partition(" =")
+        line, _, neutral = line.strip().partition(" =")
         words = line.split()
         variable = words.pop() if words[-1].startswith("LLAMA_") else None
         value = words.pop() if words[-1] == "N" else None
         flag = Flag(" ".join(words), IGNORED, None, value, str, variable)
-        flags.append(replace(flag, parse=_refusal(advice, off)) if advice else flag)
+        flags.append(replace(flag, parse=_refusal(advice, neutral)) if advice else flag)
     return flags
 
 
-def _refusal(advice: str, off: str) -> Callable[[str], None]:
+def _refusal(advice: str, neutral: str) -> Callable[[str], None]:
     def parse(text: str) -> None:
-        is_off = not boolean(text) if off == "off" else off and re.sub(r"\.0*$", "", text) == off
-        if not is_off:
+        if neutral in ("on", "off"):
+            text = "on" if boolean(text) else "off"
+        if not neutral or re.sub(r"\.0*$", "", text) != neutral:
             raise ValueError(f"this is not supported. {advice}")
 
     return parse
