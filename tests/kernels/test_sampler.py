@@ -14,15 +14,14 @@ HIDDEN = ROWS = 64
 class Sampler:
     """Gives row i exactly the logits `table[i]`: a one-hot row picks a column of the head."""
 
-    def __init__(self, make, table, bias=None):
+    def __init__(self, make, table):
         def model(ops):
             norm = Norm(ops.vector(np.full(HIDDEN, 1 / 8, np.float32)), 0.0)
             head = ops.matrix(halves(np.resize(table, (ROWS, np.shape(table)[-1])).T))
-            biases = None if bias is None else [ops.vector(np.float32(bias))]
 
             def forward(frame):
                 if len(frame.batch.outputs):
-                    ops.sample(frame, *ops.linear(ops.norm_outputs(frame, norm), [head], biases))
+                    ops.sample(frame, *ops.linear(ops.norm_outputs(frame, norm), [head]))
                 ops.release()
 
             return forward
@@ -137,10 +136,10 @@ def test_logprobs_are_the_models_own(subject, vocabulary):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_one_logit_that_is_not_finite_gives_no_token(subject, value):
-    bias = np.zeros(333)
-    bias[332] = value
-    records = outputs(range(3), temperature=[0, 1, 1], forced=[-1, -1, 5], num_logprobs=2)
-    got = Sampler(subject.make, normal(333), bias)(records)
+    table = normal(ROWS, 333)
+    table[0, 332] = value
+    records = outputs([0, 0, 0], temperature=[0, 1, 1], forced=[-1, -1, 5], num_logprobs=2)
+    got = Sampler(subject.make, table)(records)
     assert got.tokens.tolist() == [NO_TOKEN] * 3
     assert not got.logprobs
 

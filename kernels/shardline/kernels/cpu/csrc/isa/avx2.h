@@ -33,10 +33,6 @@ INLINE Words look_up(const int8_t table[16], Words codes) {
     return (Words)_mm256_shuffle_epi8(values, (__m256i)codes);
 }
 
-INLINE Words gather(const void *table, Words index) {
-    return (Words)_mm256_i32gather_epi32(table, (__m256i)index, 4);
-}
-
 #define SIGNED_OFFSET 0
 
 // vpmaddubsw sums two products in 16 bits, which have room for 2^(7 - bits) such sums. Its

@@ -31,10 +31,6 @@ INLINE Words look_up(const int8_t table[16], Words codes) {
     return (Words)_mm512_shuffle_epi8(values, (__m512i)codes);
 }
 
-INLINE Words gather(const void *table, Words index) {
-    return (Words)_mm512_i32gather_epi32((__m512i)index, table, 4);
-}
-
 // vpdpbusd wants its weights unsigned.
 #define SIGNED_OFFSET 128
 

@@ -29,11 +29,6 @@ INLINE Words look_up(const int8_t table[16], Words codes) {
     return (Words)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)codes);
 }
 
-INLINE Words gather(const void *table, Words index) {
-    const uint32_t *words = table;
-    return (Words){words[index[0]], words[index[1]], words[index[2]], words[index[3]]};
-}
-
 #define SIGNED_OFFSET 0
 
 INLINE Ints dot(Ints sum, const Words *codes, const int8_t *x, int words, int bits) {

@@ -58,12 +58,6 @@ INLINE Words look_up(const int8_t table[16], Words codes) {
     return (Words)bytes;
 }
 
-// Each lane's entry of a table of words.
-INLINE Words gather(const void *table, Words index) {
-    const uint32_t *words = table;
-    return (Words){words[index[0]], words[index[1]], words[index[2]], words[index[3]]};
-}
-
 // What `dot` wants added to signed 8-bit codes: 0, or 128 if it reads all codes as unsigned.
 #define SIGNED_OFFSET 0
 

@@ -5,6 +5,9 @@
 #include "matrix.h"
 
 #define EACH_BYTE(x) (0x01010101u * (x))
+#define EACH_PAIR(i)                                                                               \
+    UNROLL                                                                                         \
+    for (int i = 0; i < 4; i++) // of words
 #define EACH_WORD(i)                                                                               \
     UNROLL                                                                                         \
     for (int i = 0; i < 8; i++)
@@ -139,11 +142,31 @@ INLINE void decode_MXFP4(Fields b, long p, Part *out) {
     out->scale[0] = choose(e < 2, (Floats)(((Words)e + 1) << 21), (Floats)(((Words)e - 1) << 23));
 }
 
-// The IQ2 and IQ3 code books hold magnitudes from 1 to 63. Word i of a part is word `index` of
-// the book, negated where its four of the eight `signs` say so.
-INLINE Words signed_word(Fields b, Words index, Words signs, long i) {
-    Words negative = spread(bits(signs, i % 2 * 4, 4));
-    return (gather(b.code_book, index) ^ ((negative << 8) - negative)) + negative;
+// An IQ2 or IQ3 code book opens with 16 values: eight magnitudes, then their negatives. A word for
+// each entry follows, whose nibbles choose magnitudes: the low ones its first four, and in IQ2, the
+// high ones its last four. This replaces indices with their entries. Scalar loads beat x86's
+// gathers.
+INLINE void fetch_entries(Fields b, Words *indices, int count) {
+    const uint32_t *entries = (const uint32_t *)(b.code_book + 16);
+    volatile uint32_t *lanes = (uint32_t *)indices;
+    UNROLL
+    for (int i = 0; i < count * LANES; i++) lanes[i] = entries[lanes[i]];
+}
+
+// Word i of a part, negated where its four of the eight `signs` say so.
+INLINE Words signed_word(Fields b, Words magnitudes, Words signs, long i) {
+    return look_up(b.code_book, magnitudes | spread(bits(signs, i % 2 * 4, 4)) << 3);
+}
+
+INLINE void iq2_codes(Fields b, Words indices[4], const Words signs[4], Part *out) {
+    fetch_entries(b, indices, 4);
+    EACH_WORD(i)
+    out->codes[i] = signed_word(b, byte_bits(indices[i / 2], i % 2 * 4, 4), signs[i / 2], i);
+}
+
+INLINE void iq3_codes(Fields b, Words indices[8], const Words signs[4], Part *out) {
+    fetch_entries(b, indices, 8);
+    EACH_WORD(i) out->codes[i] = signed_word(b, indices[i], signs[i / 2], i);
 }
 
 // Seven signs imply the eighth, which makes the number of negatives even.
@@ -158,44 +181,42 @@ INLINE Floats odd_scale(Fields b, Words scale, float unit) {
 }
 
 INLINE void decode_IQ2_XXS(Fields b, long p, Part *out) {
-    Words indices = word(b, 2 + 8 * p), rest = word(b, 6 + 8 * p);
-    EACH_WORD(i) {
-        Words signs = with_parity(bits(rest, i / 2 * 7, 7));
-        out->codes[i] = signed_word(b, 2 * bits(indices, i / 2 * 8, 8) + i % 2, signs, i);
-    }
+    Words indices[4], signs[4], rest = word(b, 6 + 8 * p);
+    EACH_PAIR(i) indices[i] = entry(b, 2 + 8 * p, 8, i);
+    EACH_PAIR(i) signs[i] = with_parity(bits(rest, 7 * i, 7));
+    iq2_codes(b, indices, signs, out);
     out->scale[0] = odd_scale(b, rest >> 28, 0.125f);
 }
 
 INLINE void decode_IQ2_XS(Fields b, long p, Part *out) {
-    EACH_WORD(i) {
-        Words code = entry(b, 2 + 8 * p, 16, i / 2);
-        out->codes[i] = signed_word(b, 2 * (code & 511) + i % 2, with_parity(code >> 9), i);
-    }
+    Words indices[4], signs[4];
+    EACH_PAIR(i) indices[i] = entry(b, 2 + 8 * p, 16, i) & 511;
+    EACH_PAIR(i) signs[i] = with_parity(entry(b, 2 + 8 * p, 16, i) >> 9);
+    iq2_codes(b, indices, signs, out);
     for (int h = 0; h < 2; h++) out->scale[h] = odd_scale(b, entry(b, 66, 4, 2 * p + h), 0.125f);
 }
 
 INLINE void decode_IQ2_S(Fields b, long p, Part *out) {
-    EACH_WORD(i) {
-        Words index = entry(b, 2 + 4 * p, 8, i / 2) | bits(entry(b, 66, 8, p), i / 2 * 2, 2) << 8;
-        out->codes[i] = signed_word(b, 2 * index + i % 2, entry(b, 34 + 4 * p, 8, i / 2), i);
-    }
+    Words indices[4], signs[4], high = entry(b, 66, 8, p);
+    EACH_PAIR(i) indices[i] = entry(b, 2 + 4 * p, 8, i) | bits(high, 2 * i, 2) << 8;
+    EACH_PAIR(i) signs[i] = entry(b, 34 + 4 * p, 8, i);
+    iq2_codes(b, indices, signs, out);
     for (int h = 0; h < 2; h++) out->scale[h] = odd_scale(b, entry(b, 74, 4, 2 * p + h), 0.125f);
 }
 
 INLINE void decode_IQ3_XXS(Fields b, long p, Part *out) {
-    Words rest = word(b, 66 + 4 * p);
-    EACH_WORD(i) {
-        Words signs = with_parity(bits(rest, i / 2 * 7, 7));
-        out->codes[i] = signed_word(b, entry(b, 2 + 8 * p, 8, i), signs, i);
-    }
+    Words indices[8], signs[4], rest = word(b, 66 + 4 * p);
+    EACH_WORD(i) indices[i] = entry(b, 2 + 8 * p, 8, i);
+    EACH_PAIR(i) signs[i] = with_parity(bits(rest, 7 * i, 7));
+    iq3_codes(b, indices, signs, out);
     out->scale[0] = odd_scale(b, rest >> 28, 0.25f);
 }
 
 INLINE void decode_IQ3_S(Fields b, long p, Part *out) {
-    EACH_WORD(i) {
-        Words index = entry(b, 2 + 8 * p, 8, i) | bits(entry(b, 66, 8, p), i, 1) << 8;
-        out->codes[i] = signed_word(b, index, entry(b, 74 + 4 * p, 8, i / 2), i);
-    }
+    Words indices[8], signs[4], high = entry(b, 66, 8, p);
+    EACH_WORD(i) indices[i] = entry(b, 2 + 8 * p, 8, i) | bits(high, i, 1) << 8;
+    EACH_PAIR(i) signs[i] = entry(b, 74 + 4 * p, 8, i);
+    iq3_codes(b, indices, signs, out);
     out->scale[0] = odd_scale(b, entry(b, 106, 4, p), 1);
 }
 
