@@ -2,44 +2,57 @@
 
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from tests.api.harness import scripted_gateway
-
-# Other names for routes that are covered.
-ALIASES = [
-    "/chat/completions",
-    "/completions",
-    "/responses",
-    "/embeddings",
-    "/models",
-    "/v1/health",
-]
-
-
-@pytest.fixture(scope="module")
-def document(chat_model):
-    with scripted_gateway(chat_model) as gateway:
-        config = schemathesis.Config.from_dict(
-            {"seed": 0, "request-timeout": 60, "phases": {"coverage": {"enabled": False}}}
-        )
-        yield schemathesis.openapi.from_url(f"{gateway.url}/openapi.json", config=config)
+CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
+HI = {"messages": [{"role": "user", "content": "Hi"}]}
+TOOL = {"name": "ls", "type": "function", "function": {"name": "ls"}, "input_schema": {}}
+# A drawn request is seldom served, so each route also gets one that is.
+SERVED = {
+    "/v1/chat/completions": HI | {"tools": [TOOL], "logprobs": True, "top_logprobs": 1},
+    "/v1/completions": {"prompt": "ab", "echo": True, "logprobs": 1},
+    "/completion": {"prompt": "a", "n_probs": 1},
+    "/v1/messages": HI | {"tools": [TOOL]},
+    "/v1/messages/count_tokens": HI,
+    "/v1/responses": {"input": "Hi", "tools": [TOOL]},
+    "/v1/embeddings": {"input": "a"},
+    "/embedding": {"content": "a"},
+    "/apply-template": HI,
+    "/tokenize": {"content": "é", "with_pieces": True},
+    "/detokenize": {"tokens": [1]},
+}
 
 
-schema = schemathesis.pytest.from_fixture("document").exclude(path=ALIASES)
+@pytest.fixture
+def document(gateway):
+    return schemathesis.openapi.from_url(f"{gateway.url}/openapi.json")
 
 
-@schema.parametrize()
-@settings(
-    max_examples=15,
-    deadline=None,
-    database=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
-def test_no_request_breaks_the_server(case):
-    case.call_and_validate(
-        checks=[not_a_server_error, content_type_conformance, response_schema_conformance]
+@pytest.mark.parametrize("path", SERVED)
+def test_no_drawn_request_breaks_a_route(gateway, document, path):
+    operation = document[path]["POST"]
+    gateway.fleet.say('<think>a</think>b<tool_call>{"name": "ls"}</tool_call>')
+    served = operation.Case(body=SERVED[path], media_type="application/json")
+    assert served.call_and_validate(checks=CHECKS).status_code == 200
+
+    @settings(
+        max_examples=20,
+        deadline=None,
+        derandomize=True,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
     )
+    @given(operation.as_strategy())
+    def send(case):
+        case.call_and_validate(checks=CHECKS)
+
+    send()
+
+
+def test_reports_match_the_document(document):
+    paths = [path for path, methods in document.raw_schema["paths"].items() if "get" in methods]
+    assert "/props" in paths
+    for path in paths:
+        assert document[path]["GET"].Case().call_and_validate(checks=CHECKS).status_code == 200

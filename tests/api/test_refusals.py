@@ -1,9 +1,13 @@
 """A bad request gets a 4xx that names its field or its limit, and never reaches the fleet."""
 
+import json
+import random
+
 import pytest
 
 from shardline.gateway.fleet.errors import QueueFull, Unavailable
-from shardline.gateway.http.body import MAX_BODY_BYTES, MAX_NESTING
+from shardline.gateway.http.body import MAX_BODY_BYTES, MAX_NESTING, _Nesting
+from tests.text.test_reply import cut
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 VALID = {"prompt": "x", "input": "x", "messages": [{"role": "user", "content": "Hi"}]}
@@ -49,15 +53,25 @@ def with_part(part):
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
         (CHAT, {"tools": [], "tool_choice": TOOL}, "tool_choice", "'ls'"),
         (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type", "yaml"),
-        (CHAT, {"response_format": {"type": "json_schema", "schema": {"type": 1}}}, "response_format", "compile"),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "schema": {"type": 1}}},
+            "response_format",
+            "compile",
+        ),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs"),
-        ("/v1/messages", {"messages": with_part({"type": "image"})}, "messages[0].content", "image"),
+        (
+            "/v1/messages",
+            {"messages": with_part({"type": "image"})},
+            "messages[0].content",
+            "image",
+        ),
         ("/v1/responses", {"input": with_part({"type": "input_image"})}, "input[0]", "image"),
         ("/v1/responses", {"previous_response_id": "r"}, "previous_response_id", "stores nothing"),
         ("/v1/embeddings", {"input": None}, "input", "required"),
         ("/detokenize", {"tokens": [512]}, "tokens", "outside the vocabulary"),
     ],
-)  # fmt: skip
+)
 def test_a_bad_field_is_named(gateway, path, change, field, cause):
     error = gateway.refusal(path, **VALID | change, stream=True)
     assert (error["code"], error["type"], error["param"]) == (400, "invalid_request_error", field)
@@ -117,3 +131,14 @@ def test_an_unknown_route_and_a_bug_answer_in_json(gateway):
     reply = gateway.http.post(TEXT, json={"prompt": "x"})
     assert (reply.status_code, reply.json()["error"]["type"]) == (500, "server_error")
     assert "secret" not in reply.text
+
+
+def test_nesting_is_counted_alike_however_the_body_is_cut():
+    rng = random.Random(0)
+    for _ in range(300):
+        value, depth = "", rng.randrange(1, 6)
+        for _ in range(depth):
+            text = "".join(rng.choices('[]{}"\\\n', k=rng.randrange(6)))
+            value = rng.choice([[text, value], {text: value}])
+        nesting = _Nesting()
+        assert max(nesting.deepest(part.encode()) for part in cut(json.dumps(value), rng)) == depth

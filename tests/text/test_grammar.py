@@ -100,3 +100,18 @@ def test_json_may_be_indented_but_cannot_stall_in_white_space():
     grammar = build_grammar(Shape("field", {"type": "object"}), None, "over")
     assert accepts(grammar, json.dumps({"a": [{"b": "é"}]}, indent=4, ensure_ascii=False))
     assert not accepts(grammar, "{" + " " * 200 + "}")
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ('root ::= word "s"\nword ::= [a-z]+', "cats"),
+        ('root ::= start "b"\nstart ::= "a" start?', "aab"),
+        ('root ::= a A\na ::= "root"{2}\nA ::= [a#"]', "rootroot#"),
+        ('# a "comment\r\nroot ::= x "b"\r\n\r\nx ::= "a"\r\n', "ab"),
+    ],
+)
+def test_gbnf_means_what_it_means_in_llama_cpp(source, text):
+    grammar = build_grammar(Shape("grammar", source), None, "over")
+    assert accepts(grammar, text)
+    assert not accepts(grammar, text + "!")

@@ -123,19 +123,49 @@ def test_the_stop_string_that_is_completed_first_wins():
 @pytest.mark.parametrize(
     ("name", "text", "content", "calls"),
     [
-        ("qwen", '<tool_call>{"arguments": {"a": 1}, "name": "ls"}</tool_call>', "", [("ls", '{"a": 1}')]),
+        (
+            "qwen",
+            '<tool_call>{"arguments": {"a": 1}, "name": "ls"}</tool_call>',
+            "",
+            [("ls", '{"a": 1}')],
+        ),
         ("qwen", '<tool_call>{"name": "ls"}</tool_call>', "", [("ls", "{}")]),
         ("qwen", '<tool_call>{"name": "ls", "arguments": "{}"}', "", [("ls", "{}")]),
         ("qwen", "<tool_call>no JSON</tool_call>", "no JSON", []),
-        ("llama", '{"name": "Ada", "parameters": {}} ok', '{"name": "Ada", "parameters": {}} ok', []),
-        ("llama", '{"type": "function", "name": "ls", "parameters": {}}; {"name": "ls"}', "", [("ls", "{}")] * 2),
+        (
+            "llama",
+            '{"name": "Ada", "parameters": {}} ok',
+            '{"name": "Ada", "parameters": {}} ok',
+            [],
+        ),
+        (
+            "llama",
+            '{"type": "function", "name": "ls", "parameters": {}}; {"name": "ls"}',
+            "",
+            [("ls", "{}")] * 2,
+        ),
         ("coder", "Now.\n<function=ls>\n</function>\n</tool_call>", "Now.", [("ls", "{}")]),
-        ("coder", "<function=edit><parameter=force>True</parameter>", "", [("edit", '{"force": true}')]),
-        ("coder", "<function=edit><parameter=count>many</parameter>", "", [("edit", '{"count": "many"}')]),
+        (
+            "coder",
+            "<function=edit><parameter=force>True</parameter>",
+            "",
+            [("edit", '{"force": true}')],
+        ),
+        (
+            "coder",
+            "<function=edit><parameter=count>many</parameter>",
+            "",
+            [("edit", '{"count": "many"}')],
+        ),
         ("coder", "<function=edit>\n<parameter=path>\n/ho", "", [("edit", '{"path": "/ho')]),
-        ("glm", "<tool_call>ls\n<arg_key>x</arg_key>\n<arg_value>[1]</arg_value>\n</tool_call>", "", [("ls", '{"x": [1]}')]),
+        (
+            "glm",
+            "<tool_call>ls\n<arg_key>x</arg_key>\n<arg_value>[1]</arg_value>\n</tool_call>",
+            "",
+            [("ls", '{"x": [1]}')],
+        ),
     ],
-)  # fmt: skip
+)
 def test_calls_as_models_really_write_them(name, text, content, calls):
     assert parse([text], with_tools(name)) == ("", content, calls)
 

@@ -90,7 +90,7 @@ class NativeResult(NativeChunk, kw_only=True):
 
 
 # One result, or a list for several prompts or choices. `response_fields` makes any object.
-NativeResults = NativeResult | list[NativeResult] | dict[str, Any]
+NATIVE_RESULTS = NativeResult, list[NativeResult], list[dict[str, Any]], dict[str, Any]
 
 
 @dataclass

@@ -184,6 +184,7 @@ class Preparer:
         matcher.compute_bitmask()  # Some faults show only at the first token.
         if matcher.is_error():
             cause = matcher.get_error().partition("\n")[0][:500]
+            cause = cause.replace("NoExtensionBias", "no text matches it")
             field = shape.field if shape else "tools"
             raise RequestError(field, f"the grammar does not compile: {cause}")
         return Constraint(grammar, after_token)

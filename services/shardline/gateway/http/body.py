@@ -26,32 +26,44 @@ _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
 async def read_body(request: Request) -> bytearray:
-    body = bytearray()
+    body, nesting = bytearray(), _Nesting()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise HTTPException(413, f"The body passes the size limit of {MAX_BODY_BYTES} bytes")
+        if chunk and nesting.deepest(chunk) > MAX_NESTING:
+            raise RequestError("body", f"JSON nesting passes the limit of {MAX_NESTING} levels")
+    if body.startswith(codecs.BOM_UTF8):
+        del body[: len(codecs.BOM_UTF8)]
     return body
 
 
 def decode_body(body: bytearray, kind: type[T]) -> T:
-    if _nesting(body) > MAX_NESTING:
-        raise RequestError("body", f"JSON nesting passes the limit of {MAX_NESTING} levels")
     try:
         # Not strict, since some clients write every number as a float.
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
+        return msgspec.json.decode(body, type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise _name_field(str(error)) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError("body", f"is not valid JSON: {error}") from error
 
 
-def _nesting(body: bytearray) -> int:
-    """The deepest level of brackets outside strings, found before a parser recurses into it."""
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    return int(_DEPTH_CHANGE[marks[~in_string]].cumsum(dtype=np.int32).max(initial=0))
+class _Nesting:
+    """Follows the brackets outside strings as a body arrives, before a parser recurses on them."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._opening = b""  # puts the next chunk inside the string or the escape that is open
+
+    def deepest(self, chunk: bytes) -> int:
+        text = (self._opening + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+        structure = text.translate(None, _NOT_STRUCTURE)
+        self._opening = b'"' * (structure.count(b'"') % 2) + b"\\" * text.endswith(b"\\")
+        marks = np.frombuffer(structure, np.uint8)
+        changes = _DEPTH_CHANGE[marks[~np.logical_xor.accumulate(marks == ord('"'))]]
+        deepest = self._depth + int(changes.cumsum().max(initial=0))
+        self._depth += int(changes.sum())
+        return deepest
 
 
 def _name_field(message: str) -> RequestError:

@@ -1,7 +1,7 @@
 """Registering routes whose bodies are msgspec types, and describing them in OpenAPI.
 
 FastAPI would describe and validate Pydantic models itself. msgspec does both from one type too,
-and is quick enough to run on the event loop for every token.
+and is quick enough to write every token's event on the event loop.
 """
 
 from collections.abc import Awaitable, Callable
@@ -35,7 +35,7 @@ class Routes:
         self._app = app
         self._prefix = prefix
         self._has_keys = has_keys
-        # Each type, with the object in an operation that is to hold its schema.
+        # Each type, with the object in an operation that is to become its schema.
         self._schemas: list[tuple[Any, dict[str, Any]]] = []
         self._operations: dict[tuple[str, str], dict[str, Any]] = {}
 
@@ -54,7 +54,8 @@ class Routes:
     ) -> None:
         """Serve `paths`, which spaces separate, by POST if the route `takes` a body, or by GET.
 
-        It `gives` JSON of that type, `or_text` of that media type. `query` explains parameters.
+        It `gives` JSON of a type or of one in a tuple, `or_text` of a media type.
+        `query` explains its parameters.
         """
         success = self._json(gives) if gives else {}
         if or_text:
@@ -97,7 +98,7 @@ class Routes:
                 [kind for kind, _ in self._schemas], ref_template="#/components/schemas/{name}"
             )
             for (_, holder), schema in zip(self._schemas, schemas, strict=True):
-                holder["schema"] = schema
+                holder.update(schema)
             document = get_openapi(title=app.title, version=app.version, routes=app.routes)
             for (path, method), operation in self._operations.items():
                 document["paths"][path][method] |= operation
@@ -106,6 +107,7 @@ class Routes:
         return app.openapi_schema
 
     def _json(self, kind: Any) -> dict[str, Any]:
-        holder: dict[str, Any] = {}
-        self._schemas.append((kind, holder))
-        return {"application/json": holder}
+        kinds = kind if isinstance(kind, tuple) else (kind,)
+        schemas: list[dict[str, Any]] = [{} for _ in kinds]
+        self._schemas += zip(kinds, schemas, strict=True)
+        return {"application/json": {"schema": {"anyOf": schemas} if kinds[1:] else schemas[0]}}

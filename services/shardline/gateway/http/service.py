@@ -1,6 +1,7 @@
 """What all routes share, and the choice of where a request's slow parts run."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -42,6 +43,9 @@ class Service:
         # bodies queue for a thread of their own, and small ones never wait behind them.
         self._small_work = ThreadPoolExecutor(3, "prepare")
         self._large_work = ThreadPoolExecutor(1, "prepare-large")
+        # The loop takes the GIL anew for each socket that is ready. At the default of 5 ms a
+        # turn, one busy thread and 64 streams would hold a probe up for 300 ms.
+        sys.setswitchinterval(0.0002)
 
     async def in_thread(self, work: Callable[[], T], body_bytes: int) -> T:
         pool = self._large_work if body_bytes > _LARGE_BODY_BYTES else self._small_work

@@ -1,7 +1,8 @@
 """The series that come from engines and stages, read from the fleet's last reports at a scrape."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -114,8 +115,9 @@ def _llamacpp_series(status: FleetStatus) -> Iterator[Family]:
 
 
 def _family(
-    name: str, meaning: str, values: dict[tuple[str, ...], float], labels: tuple[str, ...] = ()
+    name: str, meaning: str, values: Mapping[Any, float], labels: tuple[str, ...] = ()
 ) -> Family:
+    """`values` has a tuple of label values as each key."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(name, meaning, labels=labels)
     for label_values, value in values.items():

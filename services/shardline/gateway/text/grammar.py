@@ -4,11 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from llguidance.gbnf_to_lark import any_to_lark
-
 from shardline.engine.grammar import NO_FORCING
 from shardline.gateway.text.chat import Schema, Tool
-from shardline.gateway.text.errors import RequestError
+from shardline.gateway.text.gbnf import translate_gbnf
 from shardline.gateway.text.schemas import DEFINITION_KEYS, parameter_schemas, schema_types
 from shardline.gateway.text.template import THINK_CLOSE, THINK_OPEN, Thinking
 from shardline.gateway.text.tool_formats import (
@@ -84,12 +82,9 @@ def build_grammar(shape: Shape | None, calls: Calls | None, lead: Lead) -> str:
 
 
 def _shape_grammar(shape: Shape) -> str:
-    if not isinstance(shape.source, str):
-        return f"start: {_json_rule(shape.source, _REPLY_OPTIONS)}"
-    try:
-        return any_to_lark(shape.source)
-    except Exception as error:  # The converter raises plain exceptions.
-        raise RequestError(shape.field, f"the grammar does not parse: {error}") from error
+    if isinstance(shape.source, str):
+        return translate_gbnf(shape.source, shape.field)
+    return f"start: {_json_rule(shape.source, _REPLY_OPTIONS)}"
 
 
 def _calls_grammar(calls: Calls) -> str:

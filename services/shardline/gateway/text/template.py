@@ -57,19 +57,19 @@ class ChatTemplate:
             text = self._render(chat, defaults)
         except RenderError as error:
             raise RequestError("messages", f"the chat template failed: {error}") from error
-        started = self._start_reply(text, last) if continued else ""
-        # An earlier message may end in a tag too, so look at the reply's own turn only.
-        turn = text.rstrip()[-len(THINK_CLOSE) :] + started
-        return Prompt(text + started, self._thinking(turn, bool(started)))
+        # Messages may hold tags too, so only one at the very end is the template's.
+        ending = text[-100:].rstrip()[-len(THINK_CLOSE) :]
+        started = self._start_reply(ending, last) if continued else ""
+        return Prompt(text + started, self._thinking(ending + started, bool(started)))
 
-    def _start_reply(self, prompt: str, message: Message) -> str:
-        """What the model would have written after `prompt` to get as far as `message`."""
-        is_open = prompt.rstrip().endswith(THINK_OPEN)
+    def _start_reply(self, ending: str, message: Message) -> str:
+        """What the model would have written after the prompt to get as far as `message`."""
+        is_open = ending.endswith(THINK_OPEN)
         if is_open and message.content.lstrip().startswith(THINK_OPEN):
             return message.content.lstrip().removeprefix(THINK_OPEN).lstrip()
         if is_open:
             thought = message.reasoning
-        elif message.reasoning and self.thinks and not prompt.rstrip().endswith(THINK_CLOSE):
+        elif message.reasoning and self.thinks and not ending.endswith(THINK_CLOSE):
             thought = f"{THINK_OPEN}\n{message.reasoning}"
         else:
             return message.content

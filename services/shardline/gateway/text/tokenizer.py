@@ -115,7 +115,7 @@ class Tokenizer:
     def encode(self, text: str, parse_special: bool = True) -> NDArray[np.int64]:
         """The text's ids, without BOS. An array, as a list of millions would hold the GIL."""
         encoding = self._encoder.encode(text, encode_special_tokens=not parse_special)
-        return np.from_dlpack(encoding.ids_dlpack)
+        return np.asarray(np.from_dlpack(encoding.ids_dlpack), np.int64)
 
     def encode_mixed(
         self, items: Sequence[str | int], field: str, parse_special: bool = True

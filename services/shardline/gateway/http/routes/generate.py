@@ -15,7 +15,7 @@ from shardline.gateway.dialects.embeddings import (
     NativeEmbedding,
     NativeEmbeddingRequest,
 )
-from shardline.gateway.dialects.native import NativeRequest, NativeResults
+from shardline.gateway.dialects.native import NATIVE_RESULTS, NativeRequest
 from shardline.gateway.dialects.openai import Completion
 from shardline.gateway.dialects.responses import ResponsesRequest
 from shardline.gateway.dialects.responses_reply import ResponseResult
@@ -35,7 +35,7 @@ _INLINE_BODY_BYTES = 8 << 10
 _STREAMING = (
     ("/v1/chat/completions /chat/completions", "Chat", ChatRequest, Completion[ChatChoice]),
     ("/v1/completions", "Complete text", TextRequest, Completion[TextChoice]),
-    ("/completion /completions", "Complete text (llama-server)", NativeRequest, NativeResults),
+    ("/completion /completions", "Complete text (llama-server)", NativeRequest, NATIVE_RESULTS),
     ("/v1/messages", "Chat (Anthropic)", MessagesRequest, MessageResult),
     ("/v1/responses /responses", "Chat (responses)", ResponsesRequest, ResponseResult),
 )

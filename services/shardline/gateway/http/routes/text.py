@@ -1,11 +1,14 @@
 """The routes that need the tokenizer or the template, but no replica."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from shardline.gateway.dialects.anthropic import MessagesRequest, TokenCount
 from shardline.gateway.dialects.base import encode
@@ -16,9 +19,9 @@ from shardline.gateway.http.routing import Routes, json_response
 from shardline.gateway.http.service import Service
 
 T = TypeVar("T")
+R = TypeVar("R")
 
-# Long lists are written in slices, between which the event loop can take the GIL.
-_SLICE_TOKENS = 1 << 14
+_SLICE_TOKENS = 1 << 13
 
 
 class TokenizeRequest(msgspec.Struct):
@@ -52,28 +55,29 @@ class AppliedTemplate(msgspec.Struct):
 def add_text_routes(routes: Routes, service: Service) -> None:
     tokenizer, preparer = service.text.tokenizer, service.preparer
 
-    def add(
-        path: str, summary: str, takes: type[T], gives: Any, answer: Callable[[T], object]
+    async def in_thread(request: Request, kind: type[T], work: Callable[[T], R]) -> R:
+        raw = await read_body(request)
+        return await service.in_thread(lambda: work(decode_body(raw, kind)), len(raw))
+
+    def answer(
+        path: str, summary: str, takes: type[T], gives: type[R], work: Callable[[T], R]
     ) -> None:
         async def endpoint(request: Request) -> Response:
-            raw = await read_body(request)
-            return await service.in_thread(
-                lambda: json_response(answer(decode_body(raw, takes))), len(raw)
-            )
+            return json_response(await in_thread(request, takes, work))
 
         routes.add(path, endpoint, summary, takes=takes, gives=gives)
 
-    def tokenize(body: TokenizeRequest) -> object:
+    def find_ids(body: TokenizeRequest) -> tuple[NDArray[np.int64], bool]:
         content = [body.content] if isinstance(body.content, str) else body.content
         tokens = tokenizer.encode_mixed(content, "content", body.parse_special)
         if body.add_special:
             tokens = tokenizer.add_special(tokens, eos=True)
-        slices = []
-        for start in range(0, len(tokens), _SLICE_TOKENS):
-            ids = tokens[start : start + _SLICE_TOKENS].tolist()
-            items = [_piece(t, tokenizer.pieces[t]) for t in ids] if body.with_pieces else ids
-            slices.append(encode(items)[1:-1])
-        return {"tokens": msgspec.Raw(b"[%b]" % b",".join(slices))}
+        return tokens, body.with_pieces
+
+    async def tokenize(request: Request) -> Response:
+        tokens, with_pieces = await in_thread(request, TokenizeRequest, find_ids)
+        parts = _write_tokens(tokens, tokenizer.pieces if with_pieces else None)
+        return StreamingResponse(parts, media_type="application/json")
 
     def detokenize(body: DetokenizeRequest) -> Detokenized:
         tokenizer.check(max(body.tokens, default=0), "tokens")
@@ -87,10 +91,23 @@ def add_text_routes(routes: Routes, service: Service) -> None:
     def count_tokens(body: MessagesRequest) -> TokenCount:
         return TokenCount(len(preparer.tokenize([preparer.render(body.chat()).text], "messages")))
 
-    add("/tokenize", "Text to token ids", TokenizeRequest, Tokens, tokenize)
-    add("/detokenize", "Token ids to text", DetokenizeRequest, Detokenized, detokenize)
-    add("/apply-template", "A chat's prompt", ChatRequest, AppliedTemplate, apply_template)
-    add("/v1/messages/count_tokens", "A chat's size", MessagesRequest, TokenCount, count_tokens)
+    routes.add("/tokenize", tokenize, "Text to token ids", takes=TokenizeRequest, gives=Tokens)
+    answer("/detokenize", "Token ids to text", DetokenizeRequest, Detokenized, detokenize)
+    answer("/apply-template", "A chat's prompt", ChatRequest, AppliedTemplate, apply_template)
+    answer("/v1/messages/count_tokens", "A chat's size", MessagesRequest, TokenCount, count_tokens)
+
+
+async def _write_tokens(
+    tokens: NDArray[np.int64], pieces: list[bytes] | None
+) -> AsyncIterator[bytes]:
+    """`Tokens` as JSON, one slice for each turn of the event loop, since there may be millions."""
+    yield b'{"tokens":['
+    for start in range(0, len(tokens), _SLICE_TOKENS):
+        ids = tokens[start : start + _SLICE_TOKENS].tolist()
+        items = [_piece(token, pieces[token]) for token in ids] if pieces else ids
+        yield (b"," if start else b"") + encode(items)[1:-1]
+        await asyncio.sleep(0)
+    yield b"]}"
 
 
 def _piece(token: int, piece: bytes) -> TokenPiece:
