@@ -142,8 +142,12 @@ class Cluster:
         try:
             self._ray.init(_node_ip_address=node_ip, logging_level=logging.ERROR, **options)
         except Exception as error:
-            where = f"join the Ray cluster at {self.address}" if self.address else "start Ray"
-            raise ClusterError(f"Cannot {where}: {error}") from error
+            if self.address is None:
+                raise ClusterError(f"Cannot start Ray: {error}") from error
+            raise ClusterError(
+                f"Cannot join the Ray cluster at {self.address} from {node_ip}. The server must "
+                f"run on one of its nodes, with the same token and Ray version. Ray says: {error}"
+            ) from error
         self.here = ray.get_runtime_context().get_node_id()
 
     def _close(self) -> None:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RETRY_SECONDS = 1.0
+_TRIES_PER_LINE = 10
 _PROBE_SECONDS = 60.0
 
 
@@ -115,7 +116,7 @@ class Site:
         return None
 
     async def _until_done(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        said = ""
+        tries = 0
         while True:
             async with self._surveying:
                 try:
@@ -124,9 +125,9 @@ class Site:
                     reason = str(error) if isinstance(error, _NotYet) else "One does not answer."
                 finally:
                     await self._release_unused()
-            if reason != said:
+            if tries % _TRIES_PER_LINE == 0:
                 log.info("Waiting for nodes: %s", reason)
-            said = reason
+            tries += 1
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _survey_all(self, nodes: int) -> list[tuple[Inventory, str | None]]:

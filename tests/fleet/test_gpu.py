@@ -1,0 +1,91 @@
+"""What only a real GPU can show. These need the card to themselves."""
+
+import os
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.fleet import measuring
+from tests.fleet.client import SPELLING, Reader, complete, pids, wait_for_replacement
+from tests.support.server import Program, Server
+
+pytestmark = pytest.mark.gpu
+
+SMALL = ("-c", "4096", "-np", "4")
+HOG = """
+import time, cupy
+size = 1 << 36
+while size >= 1 << 21:
+    try:
+        cupy.cuda.runtime.malloc(size)
+    except cupy.cuda.runtime.CUDARuntimeError:
+        size //= 2
+print("full", flush=True)
+time.sleep(600)
+"""
+
+
+def gpu_process_count():
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        return len(
+            pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+        )
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def nvidia_files(process):
+    paths = [each.path for each in process.memory_maps()]
+    return [path for path in paths if re.search(r"libcuda|libnvidia|/dev/nvidia", path)]
+
+
+def test_a_full_gpu_is_left_alone_or_named(model):
+    with Program(sys.executable, "-c", HOG) as hog:
+        hog.wait_for_log("full")
+        contexts = gpu_process_count()
+
+        with Server("-m", model, "-dev", "none") as server:
+            assert complete(server, [1, 2], 4).status_code == 200
+            assert server.client.get("/metrics").status_code == 200
+            processes = [psutil.Process(server.process.pid), *server.descendants()]
+            assert not any(map(nvidia_files, processes))
+            assert gpu_process_count() == contexts
+
+        with Server("-m", model, "-dev", "CUDA0", wait=False) as server:
+            assert server.process.wait(60) == 1
+            assert re.search(r"(?s)CUDA0.*need.*free.*-(ngl|dev|c) ", server.log)
+            assert "Traceback" not in server.log
+
+        with Server("-m", model) as server:
+            assert [stage["device"] for stage in server.replicas()[0]["stages"]] == ["CPU"]
+            assert complete(server, [1, 2], 4).status_code == 200
+            assert gpu_process_count() == contexts
+
+
+@pytest.mark.parametrize(("flag", "scale"), [("auto", 1), ("4x", 4)])
+def test_the_measured_queue_depth_follows_the_flag(model, flag, scale):
+    flags = ("-m", model, "-dev", "CUDA0", *SMALL, "--launch-queues", flag)
+    with Server(*flags, command=measuring.COMMAND) as server:
+        depth = int(server.wait_for_log(r"queue depth (\d+)")[1])
+        assert depth == pytest.approx(1024 * scale, rel=0.1)
+        assert server.replicas()[0]["stages"][0]["launch_queues"]["scale"] == f"{scale}x"
+
+
+def test_a_stream_outlives_any_stage_of_an_nccl_pipeline(model):
+    flags = ("-m", model, "-dev", "CUDA0,CUDA0,CUDA0", "--link", "nccl", *SMALL)
+    with Server(*flags, "--step-timeout", "15", "--warmup-timeout", "90") as server:
+        assert [stage["link"] for stage in server.replicas()[0]["stages"]] == ["nccl", "nccl", None]
+        for victim in (1, 0, 2):
+            before = pids(server)
+            readers = [Reader(server, [id] * 30, 150, **SPELLING) for id in range(3)]
+            readers[0].wait_for_tokens(3)
+            os.kill(before[victim], signal.SIGKILL)
+            for reader in readers:
+                reader.assert_spelled()
+            wait_for_replacement(server, before, victim)
