@@ -112,8 +112,10 @@ class Stage:
     def stop(self) -> None:
         """Returns once the device is idle. On one that hangs, it never does."""
         if channels := self._channels:
-            self._interrupt(channels)
-            self._device.submit(channels.close).result()
+            channels.stop()
+            self._abort_nccl()
+            self._device.submit(self._abort_nccl).result()  # in case it was still linking
+            self._replier.submit(channels.close).result()
             self._channels = None
 
     def _load(self) -> None:
@@ -149,8 +151,7 @@ class Stage:
         replies.add_done_callback(lambda _: channels.stop())
         try:
             loop.launch(self._steps)
-        except (Stopped, LinkBroken):
-            self._interrupt(channels)
+        except Stopped:
             replies.result()  # a fault of the device is raised here
             raise
 
@@ -170,7 +171,8 @@ class Stage:
             sink = SocketSink(backend, channels.outbox(wiring.next_stage))
         return source, sink
 
-    def _interrupt(self, channels: Channels) -> None:
-        channels.stop()
+    def _abort_nccl(self) -> None:
+        # Steps then finish on whatever is in their buffers. So only `stop` may do this: by then,
+        # the gateway has ceased to listen to the epoch.
         if self._nccl:
             self._nccl.abort()

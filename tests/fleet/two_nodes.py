@@ -1,0 +1,85 @@
+"""Two nodes, each in a network namespace of its own, joined by a cable that can be cut.
+
+test_cluster.py runs this inside fresh user, network and process namespaces. This process's network
+is the first node's.
+"""
+
+import os
+import secrets
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.fleet import faulty
+from tests.fleet.client import SPELLING, Reader, complete
+from tests.support.models import write_model
+from tests.support.server import SHARDLINE, Program, Server, wait_for
+
+FIRST, SECOND = "10.77.0.1", "10.77.0.2"
+HEAD = f"{FIRST}:6379"
+
+
+def shell(command):
+    subprocess.run(command, shell=True, check=True)
+
+
+def nodes_of(server):
+    return [stage["node"] for stage in server.replicas()[0]["stages"]]
+
+
+def main(folder, stack):
+    os.environ |= {"RAY_AUTH_TOKEN": secrets.token_hex(16), "STEP_SECONDS": "0.02", "GPUS": "1"}
+    model, other = write_model(folder / "model.gguf"), write_model(folder / "other.gguf", "qwen2")
+    space = stack.enter_context(Program("unshare", "-nm", "sh", "-c", "echo made; exec sleep 999"))
+    space.wait_for_log("made")
+    inside = f"nsenter -n -m --wd=. -t {space.process.pid}"
+    shell(f"ip link set lo up && ip link add a type veth peer name b netns {space.process.pid}")
+    shell(f"ip address add {FIRST}/24 dev a && ip link set a up")
+    shell(f"{inside} sh -c 'ip link set lo up; ip address add {SECOND}/24 dev b; ip link set b up'")
+
+    def serve(devices, **options):
+        flags = ("-m", model, "-dev", devices, "--ray-address", HEAD, "-c", "1024", "--nodes", "2")
+        more = ("--link", "socket", "--step-timeout", "5")
+        return stack.enter_context(Server(*flags, *more, command=faulty.COMMAND, **options))
+
+    # The server waits for nodes that are still to come, and names one that has another file.
+    shell(f"{inside} mount --bind {other} {model}")
+    early = serve("CPU,CPU", wait=False)
+    stack.enter_context(Program(*SHARDLINE, "node", "--host", FIRST))
+    early.wait_for_log("Waiting for nodes: 1 of 2")
+    stack.enter_context(
+        Program(*inside.split(), *SHARDLINE, "node", "--host", SECOND, "--join", HEAD)
+    )
+    assert early.process.wait(180) == 1
+    assert f"({SECOND}): {model} differs from the server's file" in early.log
+    shell(f"{inside} umount {model}")
+
+    # A second deployment gets the other card, and a third none, until one is given back.
+    one, two = serve("gpu"), serve("gpu")
+    assert sorted(nodes_of(one) + nodes_of(two)) == [FIRST, SECOND]
+    three = serve("CUDA0,CUDA1", wait=False)
+    three.wait_for_log("Waiting for nodes: .*reserved")
+    for server in (one, two):
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    three.wait_ready()
+    assert nodes_of(three) == [FIRST, SECOND]
+    assert complete(three, [1, 2, 3], 4).json()["tokens_predicted"] == 4
+
+    # A stream outlives a node that is cut off.
+    server = serve("CPU,CPU")
+    assert nodes_of(server) == [FIRST, SECOND]
+    reader = Reader(server, [1, 2, 3], 52, **SPELLING)
+    reader.wait_for_tokens(3)
+    shell("ip link set a down")
+    reader.assert_spelled()
+    assert nodes_of(server) == [FIRST, FIRST]
+    # The only other card is taken, so this one must wait for a node.
+    wait_for(lambda: "None has room" in three.log, "the other deployment to notice")
+    assert three.client.get("/health").status_code == 503
+
+
+if __name__ == "__main__":
+    with ExitStack() as stack:
+        main(Path(sys.argv[1]), stack)
