@@ -34,9 +34,13 @@ def main(folder, stack):
     space = stack.enter_context(Program("unshare", "-nm", "sh", "-c", "echo made; exec sleep 999"))
     space.wait_for_log("made")
     inside = f"nsenter -n -m --wd=. -t {space.process.pid}"
-    shell(f"ip link set lo up && ip link add a type veth peer name b netns {space.process.pid}")
-    shell(f"ip address add {FIRST}/24 dev a && ip link set a up")
-    shell(f"{inside} sh -c 'ip link set lo up; ip address add {SECOND}/24 dev b; ip link set b up'")
+    shell(
+        f"ip link set lo up && ip link add wire0 type veth peer name wire1 netns {space.process.pid}"
+    )
+    shell(f"ip address add {FIRST}/24 dev wire0 && ip link set wire0 up")
+    shell(
+        f"{inside} sh -c 'ip link set lo up; ip address add {SECOND}/24 dev wire1; ip link set wire1 up'"
+    )
 
     def serve(devices, **options):
         flags = ("-m", model, "-dev", devices, "--ray-address", HEAD, "-c", "1024", "--nodes", "2")
@@ -72,7 +76,7 @@ def main(folder, stack):
     assert nodes_of(server) == [FIRST, SECOND]
     reader = Reader(server, [1, 2, 3], 52, **SPELLING)
     reader.wait_for_tokens(3)
-    shell("ip link set a down")
+    shell("ip link set wire0 down")
     reader.assert_spelled()
     assert nodes_of(server) == [FIRST, FIRST]
     # The only other card is taken, so this one must wait for a node.

@@ -35,7 +35,8 @@ def is_alive(process):
 class Program:
     """A process whose output is kept in `log`. Leaving it as a context ends all that it started."""
 
-    def __init__(self, *command, env=None):
+    def __init__(self, *command, env=None, echo=True):
+        self._echo = echo  # the log, at the end; pytest shows it with a failure
         self._output = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
             list(map(str, command)),
@@ -80,7 +81,8 @@ class Program:
         for process in descendants:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        print(self.log, file=sys.stderr)  # pytest shows it with a failure
+        if self._echo:
+            print(self.log, file=sys.stderr)
         self._output.close()
 
 
@@ -90,8 +92,8 @@ class Server(Program):
     `server.client` is an httpx client for it. With `wait=False`, call `wait_ready` yourself.
     """
 
-    def __init__(self, *flags, env=None, command=SHARDLINE, wait=True):
-        super().__init__(*command, "serve", "--port", "0", *flags, env=env)
+    def __init__(self, *flags, command=SHARDLINE, wait=True, **options):
+        super().__init__(*command, "serve", "--port", "0", *flags, **options)
         self._wait = wait
         self.client = httpx.Client(timeout=120, trust_env=False)
 
