@@ -64,8 +64,15 @@ def test_one_bos_and_a_template_s_own_error(tmp_path):
         assert reply["choices"][0]["text"] == "HiH"
         assert reply["choices"][0]["logprobs"]["text_offset"] == [0, 0, 1, 2]
         assert "Say something." in gateway.refusal(CHAT, messages=[{"role": "user"}])["message"]
-        error = gateway.refusal(CHAT, messages=HI, tools=TOOLS, tool_choice="required")
-        assert "no known format" in error["message"]
+
+
+def test_a_call_can_be_required_of_a_template_without_tools(chat_model):
+    with scripted_gateway(chat_model, chat_template="chatml") as gateway:
+        gateway.fleet.say(CALL % 1)
+        [choice] = gateway.post(CHAT, messages=HI, tools=TOOLS, tool_choice="required")["choices"]
+        assert choice["finish_reason"] == "tool_calls"
+        assert "<tool_call>" in gateway.fleet.requests[0].constraint.grammar
+        assert not gateway.http.get("/props").json()["chat_template_caps"]["supports_tools"]
 
 
 def test_every_token_has_one_log_probability_streamed_or_not(gateway):

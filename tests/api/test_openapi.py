@@ -36,6 +36,8 @@ def test_no_drawn_request_breaks_a_route(gateway, document, path):
     gateway.fleet.say('<think>a</think>b<tool_call>{"name": "ls"}</tool_call>')
     served = operation.Case(body=SERVED[path], media_type="application/json")
     assert served.call_and_validate(checks=CHECKS).status_code == 200
+    streamed = operation.Case(body=SERVED[path] | {"stream": True}, media_type="application/json")
+    assert streamed.call_and_validate(checks=CHECKS).status_code == 200
 
     @settings(
         max_examples=20,

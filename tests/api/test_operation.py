@@ -97,11 +97,18 @@ def test_readiness_follows_the_fleet_and_liveness_does_not(gateway, state):
     assert gateway.http.get("/cluster").json()["replicas"][0]["state"] == state
 
 
-def test_slots_report_saturation(gateway):
-    assert gateway.http.get("/slots?fail_on_no_slot=1").is_success
-    gateway.fleet.status = STATUS
-    assert [slot["is_processing"] for slot in gateway.http.get("/slots").json()] == [True] * 4
-    assert gateway.http.get("/slots?fail_on_no_slot=1").status_code == 503
+def test_slots_show_running_requests_and_saturation(gateway):
+    gateway.fleet.max_running = 1
+    gateway.fleet.say("a", then="hang")
+    body = {"prompt": "x", "stream": True, "n_predict": 9, "top_k": 3}
+    with gateway.http.stream("POST", "/completion", json=body) as reply:
+        lines = reply.iter_lines()
+        next(lines)
+        [slot] = gateway.http.get("/slots").json()
+        assert (slot["is_processing"], slot["params"]["top_k"]) == (True, 3)
+        assert slot["next_token"] == [{"has_next_token": True, "n_decoded": 1, "n_remain": 8}]
+        assert gateway.http.get("/slots?fail_on_no_slot=1").status_code == 503
+    wait_for(lambda: gateway.http.get("/slots?fail_on_no_slot=1").is_success, "a free slot")
 
 
 def test_the_fleet_s_series(gateway):

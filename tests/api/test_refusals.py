@@ -125,6 +125,13 @@ def test_the_fleet_s_refusals_come_before_the_stream(gateway, refusal, status, r
     assert reply.json()["error"]["message"] == str(refusal)
 
 
+@pytest.mark.parametrize(("state", "status"), [("ready", 500), ("draining", 503)])
+def test_a_failed_generation_s_status_says_whether_to_try_elsewhere(gateway, state, status):
+    gateway.fleet.state = state
+    gateway.fleet.say("a", then="error")
+    assert gateway.http.post(TEXT, json={"prompt": "x"}).status_code == status
+
+
 def test_an_unknown_route_and_a_bug_answer_in_json(gateway):
     assert gateway.http.get("/api/tags").json()["error"]["type"] == "not_found_error"
     gateway.fleet.refusal = KeyError("secret")

@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from shardline.engine.grammar import Vocabulary, build_tokenizer
 from shardline.gateway.text.chat import Tool
 from shardline.gateway.text.grammar import Calls, Shape, build_grammar
-from shardline.gateway.text.reply import Markup
+from shardline.gateway.text.parsing.reply import Markup
 from tests.text.test_reply import FORMATS, parse, spell
 
 END = 256

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from shardline.gateway.text.markers import StopStrings
-from shardline.gateway.text.reply import Markup, ReplyParser
+from shardline.gateway.text.parsing.markers import StopStrings
+from shardline.gateway.text.parsing.reply import Markup, ReplyParser
 from shardline.gateway.text.tool_formats import GLM_TAGS, LLAMA_JSON, QWEN_JSON, QWEN_TAGS
 
 PROPERTIES = {

@@ -22,7 +22,7 @@ from shardline.gateway.generation.choice import Block, Choice, Delta
 from shardline.gateway.generation.job import Job
 from shardline.gateway.text.chat import Chat, Message, Tool, ToolCall, ToolChoice
 from shardline.gateway.text.errors import RequestError
-from shardline.gateway.text.pieces import ReasoningFormat
+from shardline.gateway.text.parsing.pieces import ReasoningFormat
 
 
 class CalledFunction(msgspec.Struct):

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from shardline.engine.request import Request, TokenLogprobs, Update
 from shardline.gateway.generation.prepare import Task
-from shardline.gateway.text.markers import StopStrings
-from shardline.gateway.text.reply import ReplyParser
+from shardline.gateway.text.parsing.markers import StopStrings
+from shardline.gateway.text.parsing.reply import ReplyParser
 from shardline.gateway.text.tokenizer import Tokenizer
 
 BlockKind = Literal["content", "reasoning", "call"]
@@ -114,7 +114,8 @@ class Choice:
     def advance(self, update: Update) -> Delta | None:
         """Take in an update. There is no event before the first token."""
         if not self.first_at:
-            self.cached_tokens = update.cached_tokens or self.cached_tokens
+            cached = update.cached_tokens or self.cached_tokens
+            self.cached_tokens = min(cached, len(self.request.prompt))  # `end_thought` adds some
             self.queue_seconds = update.queue_seconds or self.queue_seconds
             self.prompt_logprobs += update.prompt_logprobs
             self.embedding = update.embedding or self.embedding

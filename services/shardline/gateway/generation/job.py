@@ -6,7 +6,7 @@ from typing import Any
 
 from shardline.gateway.text.chat import Chat
 from shardline.gateway.text.grammar import Shape
-from shardline.gateway.text.pieces import ReasoningFormat
+from shardline.gateway.text.parsing.pieces import ReasoningFormat
 
 RawPrompt = Sequence[str | int]  # text and token ids, in any mix
 

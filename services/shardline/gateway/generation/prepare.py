@@ -3,22 +3,21 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from llguidance import LLMatcher
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardline.engine.grammar import Vocabulary, build_tokenizer
 from shardline.engine.request import Constraint, Request
+from shardline.gateway.generation.constraints import Constraints
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job, RawPrompt
 from shardline.gateway.generation.sampling import SEEDS, first_seed, resolve_sampling
 from shardline.gateway.http.settings import ApiSettings, Pooling
 from shardline.gateway.text.chat import Chat
 from shardline.gateway.text.errors import RequestError
-from shardline.gateway.text.grammar import Calls, Lead, Shape, build_grammar, json_shape
+from shardline.gateway.text.grammar import Shape, json_shape
 from shardline.gateway.text.model import TextModel
-from shardline.gateway.text.reply import Markup
-from shardline.gateway.text.template import THINK_CLOSE, Prompt
+from shardline.gateway.text.parsing.reply import Markup
+from shardline.gateway.text.template import Prompt
 from shardline.gateway.text.tool_formats import CALL_OPEN
 from shardline.model.errors import ModelError
 
@@ -49,9 +48,7 @@ class Task:
 class Preparer:
     def __init__(self, text: TextModel, settings: ApiSettings, pooling: Pooling) -> None:
         self._tokenizer = tokenizer = text.tokenizer
-        self._grammar_tokenizer = build_tokenizer(
-            Vocabulary(tokenizer.pieces, tokenizer.control_tokens, tokenizer.end_tokens)
-        )
+        self._constraints = Constraints(text)
         self._template = text.template
         self._settings = settings
         self._pooling = pooling
@@ -63,7 +60,8 @@ class Preparer:
         elif settings.grammar:
             self._default_shape = Shape("--grammar", settings.grammar)
         try:
-            self._constraint(Job([], ""), None, "over")
+            self._constraints.build(self._default_shape, None, "over")
+            tokenizer.check(max(settings.sampling.logit_bias, default=0), "--logit-bias")
         except RequestError as error:
             raise ModelError(str(error)) from error
 
@@ -96,7 +94,9 @@ class Preparer:
 
         base = self._request(job, chat, markup, cache_scope)
         budget = self._budget(job, markup)
-        answer_constraint = self._constraint(job, chat, "over") if budget else None
+        answer_constraint = (
+            self._constraints.build(self.shape(job), chat, "over") if budget else None
+        )
         stop = [text for text in job.stop if text]
         seed = first_seed(job, self._settings.seed)
         tasks = []
@@ -138,7 +138,7 @@ class Preparer:
             max_tokens=0,
             sampling=resolve_sampling(job, settings.sampling, tokenizer, banned),
             stop_tokens=tokenizer.end_tokens,
-            constraint=self._constraint(job, chat, markup.thinking),
+            constraint=self._constraints.build(self.shape(job), chat, markup.thinking),
             num_logprobs=job.num_logprobs and min(job.num_logprobs, len(tokenizer)),
             score_prompt=job.score_prompt,
             pooling=self._pooling if job.embed else None,
@@ -163,38 +163,8 @@ class Preparer:
 
     def _budget(self, job: Job, markup: Markup) -> Budget | None:
         tokens = job.reasoning_budget
-        if tokens is None:
+        if tokens is None or tokens < 0:
             tokens = self._settings.reasoning_budget
         if tokens < 0 or markup.thinking == "over":
             return None
         return Budget(tokens, self._tokenizer.encode(self._template.thought_ending).tolist())
-
-    def _constraint(self, job: Job, chat: Chat | None, lead: Lead) -> Constraint | None:
-        shape, calls = self.shape(job), None
-        if chat and chat.tool_choice.mode == "required":
-            shape, calls = None, self._calls(chat)
-        elif chat and shape and chat.tools and chat.tool_choice.mode == "auto":
-            calls = self._calls(chat)
-        if shape is None and calls is None:
-            return None
-        # A thought that is known to be open runs without masks, up to the token that closes it.
-        after_token = self._tokenizer.markup_tokens.get(THINK_CLOSE) if lead == "open" else None
-        grammar = build_grammar(shape, calls, lead if after_token is None else "closed")
-        matcher = LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # Some faults show only at the first token.
-        if matcher.is_error():
-            cause = matcher.get_error().partition("\n")[0][:500]
-            cause = cause.replace("NoExtensionBias", "no text matches it")
-            field = shape.field if shape else "tools"
-            raise RequestError(field, f"the grammar does not compile: {cause}")
-        return Constraint(grammar, after_token)
-
-    def _calls(self, chat: Chat) -> Calls:
-        choice, spelling = chat.tool_choice, self._template.tool_format
-        if spelling is None:
-            raise RequestError("tools", "this model's chat template has no known format for calls")
-        tools = [tool for tool in chat.tools if choice.name in (None, tool.name)]
-        if not tools:
-            missing = f"no tool is named {choice.name!r}" if choice.name else "there are no tools"
-            raise RequestError("tool_choice", missing)
-        return Calls(tools, spelling, choice.parallel and choice.name is None)

@@ -1,9 +1,12 @@
 """A job at the fleet: its choices' updates, as one stream of events."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncGenerator
 
+from shardline.gateway.fleet.errors import Unavailable
 from shardline.gateway.fleet.fleet import Fleet
+from shardline.gateway.fleet.stream import Stream
 from shardline.gateway.generation.choice import Choice, Delta
 from shardline.gateway.generation.errors import GenerationFailed
 from shardline.gateway.generation.prepare import Task
@@ -11,31 +14,41 @@ from shardline.gateway.metrics.requests import RequestMetrics
 from shardline.gateway.text.tokenizer import Tokenizer
 
 
-class Generation:
-    """Submits all tasks or none. Whoever makes one must `cancel` it, however it ends."""
+class Generator:
+    """Starts generations, and knows which of their choices are not yet done."""
 
+    def __init__(self, fleet: Fleet, tokenizer: Tokenizer, metrics: RequestMetrics) -> None:
+        self.fleet = fleet
+        self.metrics = metrics
+        self.live: dict[Choice, int] = {}  # with their serial numbers, oldest first
+        self._tokenizer = tokenizer
+        self._serials = itertools.count()
+
+    def start(self, tasks: list[Task], arrived_at: float) -> "Generation":
+        """Submit all tasks or none. The caller must `cancel` the result, however it ends."""
+        choices = [Choice(index, task, self._tokenizer) for index, task in enumerate(tasks)]
+        requests = [each.end_thought() if each.is_over_budget else each.request for each in choices]
+        streams = self.fleet.submit(requests)
+        self.live.update(zip(choices, self._serials, strict=False))
+        return Generation(self, choices, streams, arrived_at)
+
+
+class Generation:
     def __init__(
-        self,
-        tasks: list[Task],
-        fleet: Fleet,
-        tokenizer: Tokenizer,
-        metrics: RequestMetrics,
-        arrived_at: float,
+        self, generator: Generator, choices: list[Choice], streams: list[Stream], arrived_at: float
     ) -> None:
-        self._fleet = fleet
-        self._metrics = metrics
+        self.choices = choices
+        self._generator = generator
+        self._streams = streams
         self._arrived_at = arrived_at
-        self.choices = [Choice(index, task, tokenizer) for index, task in enumerate(tasks)]
-        self._streams = fleet.submit(
-            [
-                choice.end_thought() if choice.is_over_budget else choice.request
-                for choice in self.choices
-            ]
-        )
 
     def cancel(self) -> None:
-        for stream in self._streams:
-            stream.cancel()
+        for choice in self.choices:
+            self._release(choice)
+
+    def _release(self, choice: Choice) -> None:
+        self._streams[choice.index].cancel()
+        self._generator.live.pop(choice, None)
 
     def events(self) -> AsyncGenerator[Delta]:
         """Ends when every choice has finished, or raises if one fails."""
@@ -47,23 +60,25 @@ class Generation:
             previous = choice.last_at
             delta = choice.advance(await anext(stream))
             if choice.finish:
-                stream.cancel()
+                self._release(choice)
             elif choice.is_over_budget:
                 stream.cancel()
                 rest = [choice.end_thought()]
-                [self._streams[choice.index]] = self._fleet.submit(rest, follow_up=True)
+                [self._streams[choice.index]] = self._generator.fleet.submit(rest, follow_up=True)
             if delta is not None:
                 self._measure(delta, previous)
                 yield delta
             if choice.error is not None and not choice.finish:
-                raise GenerationFailed(choice.error)
+                # If the whole server is down or draining, another one may yet answer.
+                is_ready = self._generator.fleet.state == "ready"
+                raise (GenerationFailed if is_ready else Unavailable)(choice.error)
 
     def _measure(self, delta: Delta, previous_at: float) -> None:
-        choice = delta.choice
+        choice, metrics = delta.choice, self._generator.metrics
         if not delta.is_first:
-            self._metrics.next_tokens(len(delta.tokens), choice.last_at - previous_at)
+            metrics.next_tokens(len(delta.tokens), choice.last_at - previous_at)
         elif delta.tokens:
-            self._metrics.first_token(choice.first_at - self._arrived_at, choice.queue_seconds)
+            metrics.first_token(choice.first_at - self._arrived_at, choice.queue_seconds)
 
     async def _merge(self) -> AsyncGenerator[Delta]:
         # Bounded, so that a slow reader's tokens wait in the streams, where they are merged.

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 
 from starlette.responses import Response
@@ -20,6 +20,7 @@ PING_SECONDS = 30.0
 STALL_SECONDS = 600.0
 # Writing more numbers than this takes milliseconds, which other streams must not wait for.
 _INLINE_NUMBERS = 2048
+_PING = {"type": "http.response.body", "body": b":\n\n", "more_body": True}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -88,14 +89,13 @@ class Delivery(Response):
     async def _watch(self, receive: Receive, send: Send, patience: asyncio.Timeout) -> None:
         """End `patience` once the client has left or has stopped reading."""
         while not (self._writing and time.monotonic() - self._written_at > STALL_SECONDS):
-            try:
+            with suppress(TimeoutError):
                 async with asyncio.timeout(PING_SECONDS):
+                    is_silent = time.monotonic() - self._written_at >= PING_SECONDS
+                    if self._streamed and is_silent and not self._writing:
+                        await send(_PING)
                     if (await receive())["type"] == "http.disconnect":
                         break
-            except TimeoutError:
-                is_silent = time.monotonic() - self._written_at >= PING_SECONDS
-                if self._streamed and is_silent and not self._writing:
-                    await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
         patience.reschedule(0)
 
 

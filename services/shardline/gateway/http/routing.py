@@ -17,6 +17,12 @@ from shardline.gateway.dialects.base import Error, encode
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
+EVENT_STREAM = "text/event-stream"
+_EVENT = {
+    "type": "object",
+    "description": "With `stream`, each server-sent event holds one of the dialect's JSON chunks.",
+    "properties": {"event": {"type": "string"}, "data": {"type": "string"}},
+}
 _KEY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "apiKey": {"type": "apiKey", "in": "header", "name": "X-Api-Key"},
@@ -59,7 +65,7 @@ class Routes:
         """
         success = self._json(gives) if gives else {}
         if or_text:
-            success[or_text] = {"schema": {"type": "string"}}
+            success[or_text] = {"schema": _EVENT if or_text == EVENT_STREAM else {"type": "string"}}
         operation: dict[str, Any] = {
             "parameters": [
                 {"name": name, "in": "query", "description": meaning, "schema": {"type": "string"}}

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 
 from shardline.gateway.fleet.fleet import Fleet
 from shardline.gateway.generation.prepare import Preparer
+from shardline.gateway.generation.run import Generator
 from shardline.gateway.http.settings import ApiSettings, Pooling
 from shardline.gateway.metrics.fleet import FleetCollector
 from shardline.gateway.metrics.requests import RequestMetrics
@@ -38,6 +39,7 @@ class Service:
         self.metrics = RequestMetrics(self.registry)
         self.registry.register(FleetCollector(fleet.statistics))
         ProcessCollector(registry=self.registry)
+        self.generator = Generator(fleet, text.tokenizer, self.metrics)
 
         # Every busy thread competes with the event loop for the GIL, so there are few. Large
         # bodies queue for a thread of their own, and small ones never wait behind them.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardline.engine.request import Sampling
-from shardline.gateway.text.pieces import ReasoningFormat
+from shardline.gateway.text.parsing.pieces import ReasoningFormat
 
 Pooling = Literal["mean", "last"]
 

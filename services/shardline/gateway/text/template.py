@@ -10,7 +10,7 @@ import msgspec
 from shardline.gateway.text.chat import Chat, Message, Tool, ToolCall
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.sandbox import RenderError, Template
-from shardline.gateway.text.tool_formats import recognize_format
+from shardline.gateway.text.tool_formats import QWEN_JSON, recognize_format
 
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
@@ -35,7 +35,9 @@ class ChatTemplate:
     def __init__(self, source: str, bos: str = "", eos: str = "") -> None:
         """Raises `RenderError` unless `source` is valid Jinja."""
         self.source = source
-        self.tool_format = recognize_format(source)
+        own_format = recognize_format(source)
+        self.has_tools = own_format is not None
+        self.tool_format = own_format or QWEN_JSON  # A grammar can force this one on any model.
         self.thinks = THINK_CLOSE in source or THINK_OPEN in source
         # What ends a thought that the model did not end itself, spaced as in its training.
         spaced = f"{THINK_CLOSE}\\n" in source or f"{THINK_CLOSE}\n\n" in source

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 from gguf import TokenType
 from numpy.typing import NDArray
-from tokenizers import AddedToken
+from tokenizers import AddedToken, set_max_threads
 
 from shardline.gateway.text.encoders import (
     SPACE,
@@ -108,6 +108,7 @@ class Tokenizer:
             ]
         )
         self._encoder = encoder.compile()
+        set_max_threads(1)  # A long text must not take the cores of CPU stages.
 
     def __len__(self) -> int:
         return len(self.pieces)

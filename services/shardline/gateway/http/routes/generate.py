@@ -21,11 +21,10 @@ from shardline.gateway.dialects.responses import ResponsesRequest
 from shardline.gateway.dialects.responses_reply import ResponseResult
 from shardline.gateway.generation.job import Job
 from shardline.gateway.generation.prepare import Task
-from shardline.gateway.generation.run import Generation
 from shardline.gateway.http.body import decode_body, read_body
 from shardline.gateway.http.delivery import Delivery
 from shardline.gateway.http.exchange import Exchange
-from shardline.gateway.http.routing import Endpoint, Routes
+from shardline.gateway.http.routing import EVENT_STREAM, Endpoint, Routes
 from shardline.gateway.http.service import Service
 from shardline.gateway.text.chat import Chat
 
@@ -51,7 +50,7 @@ _EMBEDDING = (
 
 
 def add_generating_routes(routes: Routes, service: Service) -> None:
-    for table, events in ((_STREAMING, "text/event-stream"), (_EMBEDDING, None)):
+    for table, events in ((_STREAMING, EVENT_STREAM), (_EMBEDDING, None)):
         for paths, summary, takes, gives in table:
             endpoint = _endpoint(service, takes)
             routes.add(paths, endpoint, summary, takes=takes, gives=gives, or_text=events)
@@ -62,12 +61,10 @@ def _endpoint(service: Service, kind: type[Body]) -> Endpoint:
     async def generate(request: Request) -> Response:
         exchange: Exchange = request.state.exchange
         body, tasks = await _prepare(service, await read_body(request), kind, exchange.cache_scope)
-        tokenizer = service.text.tokenizer
-        generation = Generation(
-            tasks, service.fleet, tokenizer, service.metrics, exchange.arrived_at
-        )
+        generation = service.generator.start(tasks, exchange.arrived_at)
         exchange.choices = generation.choices
-        reply = body.reply(Origin(exchange.id, service.model_name, tokenizer), generation.choices)
+        origin = Origin(exchange.id, service.model_name, service.text.tokenizer)
+        reply = body.reply(origin, generation.choices)
         return Delivery(generation, reply, body.is_streamed, exchange)
 
     return generate

@@ -103,7 +103,7 @@ def _properties(service: Service, build: str) -> Properties:
     settings, tokenizer, template = service.settings, service.text.tokenizer, service.text.template
     sampling = replace(settings.sampling, seed=-1 if settings.seed is None else settings.seed)
     max_tokens = -1 if settings.max_tokens is None else settings.max_tokens
-    has_tools = template.tool_format is not None
+    has_tools = template.has_tools
     return Properties(
         Defaults(service.fleet.context, GenerationSettings.of(sampling, max_tokens)),
         total_slots=service.fleet.max_running,

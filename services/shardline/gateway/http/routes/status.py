@@ -8,7 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from shardline.gateway.dialects.native import GenerationSettings
 from shardline.gateway.fleet.errors import Unavailable
+from shardline.gateway.generation.choice import Choice
 from shardline.gateway.http.routing import Routes, json_response
 from shardline.gateway.http.service import Service
 
@@ -24,12 +26,27 @@ class Health(msgspec.Struct):
     status: Literal["ok"]
 
 
-class Slot(msgspec.Struct):
-    """Sequences have no fixed slots here, so the first ones stand for those that are running."""
+class Progress(msgspec.Struct):
+    has_next_token: bool
+    n_decoded: int
+    n_remain: int
+
+
+class Slot(msgspec.Struct, omit_defaults=True):
+    """Sequences have no fixed slots here, so the oldest ones are shown in the first slots."""
 
     id: int
     n_ctx: int
     is_processing: bool
+    id_task: int | None = None
+    params: GenerationSettings | None = None
+    next_token: list[Progress] | None = None
+
+    def show(self, choice: Choice, serial: int) -> None:
+        request, made = choice.request, len(choice.tokens)
+        self.is_processing, self.id_task = True, serial
+        self.params = GenerationSettings.of(request.sampling, request.max_tokens)
+        self.next_token = [Progress(True, made, request.max_tokens - made)]
 
 
 def add_status_routes(routes: Routes, service: Service) -> None:
@@ -40,7 +57,7 @@ def add_status_routes(routes: Routes, service: Service) -> None:
             raise Unavailable(_NOT_READY[fleet.state])
         return json_response(Health("ok"))
 
-    async def live(request: Request) -> Response:
+    async def alive(request: Request) -> Response:
         return json_response(Health("ok"))
 
     async def metrics(request: Request) -> Response:
@@ -53,13 +70,16 @@ def add_status_routes(routes: Routes, service: Service) -> None:
     async def slots(request: Request) -> Response:
         if not settings.slots:
             raise HTTPException(501, "This server was started with --no-slots")
-        count, running = fleet.max_running, fleet.statistics().running
-        if request.query_params.get("fail_on_no_slot") and running >= count:
+        live = service.generator.live
+        if request.query_params.get("fail_on_no_slot") and len(live) >= fleet.max_running:
             raise Unavailable("no slot available")
-        return json_response([Slot(i, fleet.context, i < running) for i in range(count)])
+        places = [Slot(number, fleet.context, False) for number in range(fleet.max_running)]
+        for place, (choice, serial) in zip(places, live.items(), strict=False):
+            place.show(choice, serial)
+        return json_response(places)
 
     routes.add("/health /v1/health", health, "Readiness", gives=Health, is_open=True, is_quiet=True)
-    routes.add("/livez", live, "Liveness", gives=Health, is_open=True, is_quiet=True)
+    routes.add("/livez", alive, "Liveness", gives=Health, is_open=True, is_quiet=True)
     routes.add(
         "/metrics",
         metrics,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from shardline.gateway.text.markers import find_marker
+from shardline.gateway.text.parsing.markers import find_marker
 
 T = TypeVar("T")
 Parse = Generator[None, None, T]

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from shardline.gateway.text.chat import Schema
-from shardline.gateway.text.json_calls import parse_json_call
-from shardline.gateway.text.pieces import Piece, Pieces, ReasoningFormat
-from shardline.gateway.text.reader import Parse, Reader
-from shardline.gateway.text.tag_calls import parse_tag_call
+from shardline.gateway.text.parsing.json_calls import parse_json_call
+from shardline.gateway.text.parsing.pieces import Piece, Pieces, ReasoningFormat
+from shardline.gateway.text.parsing.reader import Parse, Reader
+from shardline.gateway.text.parsing.tag_calls import parse_tag_call
 from shardline.gateway.text.template import THINK_CLOSE, THINK_OPEN, Thinking
 from shardline.gateway.text.tool_formats import (
     CALL_CLOSE,

@@ -6,8 +6,8 @@ from collections.abc import Container
 
 import msgspec
 
-from shardline.gateway.text.pieces import Pieces
-from shardline.gateway.text.reader import Parse, Reader, Sink
+from shardline.gateway.text.parsing.pieces import Pieces
+from shardline.gateway.text.parsing.reader import Parse, Reader, Sink
 
 # The usual start of a call, up to the brace of its arguments, which can then be streamed.
 _HEAD = re.compile(

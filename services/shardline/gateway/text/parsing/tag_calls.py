@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import msgspec
 
 from shardline.gateway.text.chat import Schema
-from shardline.gateway.text.pieces import Pieces
-from shardline.gateway.text.reader import Parse, Reader
+from shardline.gateway.text.parsing.pieces import Pieces
+from shardline.gateway.text.parsing.reader import Parse, Reader
 from shardline.gateway.text.schemas import ANY_TYPE, json_type, parameter_schemas, schema_types
 from shardline.gateway.text.tool_formats import CALL_CLOSE, TagFormat
 

@@ -1,0 +1,1 @@
+"""Reading a reply as it arrives: stop strings, thinking and tool calls."""
