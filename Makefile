@@ -39,7 +39,7 @@ format: setup
 	$(BIN)/ruff check --fix
 
 soak ceiling: setup
-	$(BIN)/python benchmarks/$@.py $(ARGS)
+	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 # Beside a CUDA extra, a second NVRTC could be the one that CuPy finds.
 setup: $(UV)
