@@ -10,7 +10,8 @@ typedef long long i64;
 
 INLINE void let_next_kernel_start() {}
 INLINE void wait_for_inputs() {}
-INLINE void prefetch(const u8*, int) {}
+template <int BYTES>
+INLINE void prefetch(const u8*) {}
 
 INLINE float to_float(u16 h) { return _cvtsh_ss(h); }
 INLINE u32 rounded(float a, float b) { return _cvtss_sh(a, 0) | (u32)_cvtss_sh(b, 0) << 16; }

@@ -71,7 +71,8 @@ class _Tiling:
 
     def shared_bytes(self, layout: Layout) -> int:
         key, value = layout.key_width + 8, (layout.value_width + 8) * (not layout.latent)
-        return 2 * (self.rows * key + self.stages * self.keys * (key + value))
+        scores = 4 * self.rows * self.keys * self.value_warps * (self.value_warps > 1)
+        return 2 * (self.rows * key + self.stages * self.keys * (key + value)) + scores
 
 
 class Attention:
@@ -80,8 +81,10 @@ class Attention:
 
     def decode_spans(self, layout: Layout) -> int:
         """How many spans fill the device. Wider heads have larger blocks, and fewer of them fit."""
-        blocks = self._tuning.decode_blocks_per_multiprocessor * 128 // max(layout.key_width, 128)
-        return max(self._recorder.target.multiprocessors * max(blocks, 1) // layout.heads, 1)
+        blocks = self._tuning.decode_blocks_per_multiprocessor // (
+            1 if layout.key_width <= 128 else 2
+        )
+        return max(self._recorder.target.multiprocessors * blocks // layout.heads, 1)
 
     def store(
         self,
@@ -128,6 +131,7 @@ class Attention:
         def launch(tilings: Iterator[_Tiling], span_rows: int, num_spans: int) -> Module:
             t = next(t for t in tilings if t.shared_bytes(layout) <= recorder.target.shared_bytes)
             macros = {name.upper(): value for name, value in vars(t).items()}
+            macros["AHEAD"] = self._tuning.decode_ahead * (span_rows == 1)
             module = layout.module("attention.cu", DECODE=span_rows == 1, **macros)
             recorder.launch(
                 module,
@@ -151,7 +155,7 @@ class Attention:
     def _decode_tilings(self, layout: Layout, group: int) -> Iterator[_Tiling]:
         value_warps = layout.value_width // 128 if layout.value_width % 128 == 0 else 1
         keys = 32 if layout.key_width <= 64 else 16
-        for stages in range(self._tuning.decode_stages, 1, -1):
+        for stages in range(self._tuning.decode_stages - layout.latent, 1, -1):
             yield _Tiling(min(ceil_div(group, 16), 2), 1, value_warps, keys, stages)
 
     def _prefill_tilings(self, layout: Layout) -> Iterator[_Tiling]:

@@ -59,7 +59,7 @@ class Compiler:
             _strings(files.values()),
             _strings(files),
         )
-        options = [f"-arch=sm_{self._target.capability}", "-std=c++17"]
+        options = [f"-arch=sm_{self._target.capability}", "-std=c++17", "-default-device"]
         try:
             if self._nvrtc.nvrtcCompileProgram(program, len(options), _strings(options)):
                 log = self._result(program, "ProgramLog").decode()

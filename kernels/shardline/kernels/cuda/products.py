@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from shardline.kernels.cuda.footprint import MAX_EXPANDED_BYTES, tile_bytes
+from shardline.kernels.cuda.grids import DIRECT_TOKENS, Grid, direct_grid, staged_grid
 from shardline.kernels.cuda.launch import Argument, Gemm, Module, ceil_div
 from shardline.kernels.cuda.matrix import Matrix
 from shardline.kernels.cuda.recorder import Recorder
 from shardline.kernels.cuda.tensors import SPAN, Arena, Floats, Operand
 from shardline.kernels.cuda.tuning import Tuning
 
-# A gated product is stored this much smaller, which lets halves hold outliers up to a million.
-_GATED_SCALE = 16.0
+# A gated product is stored this much smaller, which lets halves hold outliers of 4 million.
+_GATED_SCALE = 64.0
 _MAX_SEGMENTS = 4
-_DIRECT_TOKENS = 8
-_MOST_SPLITS = 8
+_STAGES = 3
 _WIDE_TILE_BYTES = 3500  # past this, two slabs of weights no longer fit in 128 registers
 
 
@@ -29,15 +29,6 @@ class Routes:
     used: int
     max_tiles: int
     tile_tokens: int
-
-
-@dataclass(frozen=True)
-class _Grid:
-    tokens: int  # per tile
-    tiles: int
-    warps: int
-    blocks: tuple[int, ...]  # along the rows of each segment
-    splits: int
 
 
 class Products:
@@ -66,10 +57,8 @@ class Products:
     def gated(self, x: Operand, gate: Matrix, up: Matrix) -> Operand:
         arena = self._recorder.arena
         out = arena.operand(x.rows, gate.rows, _GATED_SCALE)
-        grid = self._grid(x, [gate], gated=True)
-        idle = (
-            grid.tokens > _DIRECT_TOKENS and 2 * grid.tiles * grid.blocks[0] < self._multiprocessors
-        )
+        grid = self._grid(x, [gate, up], gated=True)
+        idle = grid.tokens > DIRECT_TOKENS and 2 * grid.size < self._multiprocessors
         if idle or self._wants_cublas(x, [gate, up]):
             gates, ups = self.linear(x, [gate, up], arena)
             arguments = out.argument, gates.argument, ups.argument, gate.rows, 1 / out.scale
@@ -93,7 +82,7 @@ class Products:
     ) -> Floats:
         """The result has a part per choice."""
         inner = self._recorder.arena.operand(routes.used * x.rows, gate.rows, _GATED_SCALE)
-        grid = self._grid(x, [gate], gated=True, routes=routes)
+        grid = self._grid(x, [gate, up], gated=True, routes=routes)
         self._launch(x, [gate, up], grid, inner, gated=True, routes=routes)
         out = arena.floats(x.rows, down.rows, routes.used)
         self._launch(inner, [down], self._grid(inner, [down], routes=routes), out, routes=routes)
@@ -124,31 +113,20 @@ class Products:
         gated: bool = False,
         may_split: bool = False,
         routes: Routes | None = None,
-    ) -> _Grid:
-        """Fill the device: with warps along the row if there are few tokens, then with splits."""
-        tuning, slabs = self._tuning, segments[0].slabs
+    ) -> Grid:
         tokens = routes.tile_tokens if routes else self.tile_tokens(x.rows)
         tiles = routes.max_tiles if routes else segments[0].groups * ceil_div(x.rows, tokens)
-        streams = [matrix.row_tiles // (1 if gated else 2) for matrix in segments]
-        if tokens > _DIRECT_TOKENS:
-            warps = tuning.staged_warps
-            blocks = tuple(ceil_div(count, warps) for count in streams)
-            room = self._multiprocessors * tuning.staged_blocks_per_multiprocessor
-            splits = min(room // (tiles * sum(blocks)), slabs // 4)
-        else:
-            blocks = tuple(streams)
-            room = self._multiprocessors * tuning.direct_warps_per_multiprocessor
-            most = min(max(room // (tiles * sum(blocks)), 1), tuning.direct_most_warps)
-            warps = ceil_div(slabs, ceil_div(slabs, most))
-            splits = min(self._multiprocessors // (tiles * sum(blocks)), slabs // warps)
-        splits = min(max(splits, 1), _MOST_SPLITS) if may_split else 1
-        return _Grid(tokens, tiles, warps, blocks, splits)
+        streams = (segments[0].row_tiles,) if gated else tuple(m.row_tiles // 2 for m in segments)
+        work = tiles, streams, segments[0].slabs, may_split
+        if tokens > DIRECT_TOKENS:
+            return staged_grid(tokens, *work, self._tuning, self._multiprocessors)
+        return direct_grid(*work, _most_warps(segments), self._multiprocessors)
 
     def _launch(
         self,
         x: Operand,
         matrices: Sequence[Matrix],
-        grid: _Grid,
+        grid: Grid,
         out: Floats | Operand,
         *,
         gated: bool = False,
@@ -167,43 +145,39 @@ class Products:
             *(x.argument, x.rows, matrices[0].units, ceil_div(x.rows, grid.tokens)),
             *(out.pointer, out.stride, out.rows * out.stride, routing),
         )
-        halves = isinstance(out, Operand)
-        macros = self._pipeline(grid.tokens, formats)
+        t, staged = self._tuning, grid.tokens > DIRECT_TOKENS
         module = Module.of(
             "product.cu",
             FORMATS=", ".join(formats),
             TOKENS=grid.tokens,
             GATED=gated,
             ROUTED=routes is not None,
-            HALVES=halves,
-            **macros,
+            HALVES=isinstance(out, Operand),
+            WARPS=grid.warps if staged else _most_warps(matrices),
+            STAGES=_STAGES,
+            AHEAD=t.staged_ahead if staged else t.direct_ahead,
         )
         self._recorder.launch(
             module,
             "product",
             (grid.tiles, sum(grid.blocks), grid.splits),
             32 * grid.warps,
-            *(
-                arguments,
-                tuple(segments),
-                x.scale / out.scale if isinstance(out, Operand) else x.scale,
-            ),
-            shared_bytes=2 * SPAN * grid.tokens * macros["STAGES"] * (grid.tokens > _DIRECT_TOKENS),
+            arguments,
+            tuple(segments),
+            x.scale / out.scale if isinstance(out, Operand) else x.scale,
+            shared_bytes=self._shared_bytes(grid) if staged else 0,
         )
 
-    def _pipeline(self, tokens: int, formats: Sequence[str]) -> dict[str, int]:
-        t = self._tuning
-        wide = max(map(tile_bytes, formats)) > _WIDE_TILE_BYTES
-        if tokens > _DIRECT_TOKENS:
-            return {
-                **{"WARPS": t.staged_warps, "BLOCKS": 1, "STAGES": t.staged_stages},
-                **{"DEPTH": 1 if wide else 2, "AHEAD": t.staged_ahead, "EARLY": t.staged_early},
-            }
-        return {
-            **{"WARPS": t.direct_most_warps, "BLOCKS": 16 // t.direct_most_warps, "STAGES": 2},
-            **{
-                "DEPTH": 1 if wide else t.direct_depth,
-                "AHEAD": t.direct_ahead,
-                "EARLY": t.direct_early,
-            },
-        }
+    def _shared_bytes(self, grid: Grid) -> int:
+        """Blocks that start early go wherever there is room, and would pile up on a few
+        multiprocessors. Asking for more memory than they need spreads them evenly."""
+        target, needed = self._recorder.target, 2 * SPAN * grid.tokens * _STAGES
+        if not (target.hopper and self._tuning.staged_spread):
+            return needed
+        fair_share = max(ceil_div(grid.size, self._multiprocessors), 2)
+        return max(needed, target.shared_bytes // (fair_share + 1))
+
+
+def _most_warps(matrices: Sequence[Matrix]) -> int:
+    """That a multiprocessor's registers hold, in a product of 8 tokens."""
+    return 8 if any(tile_bytes(matrix.format) > _WIDE_TILE_BYTES for matrix in matrices) else 16

@@ -6,22 +6,18 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Tuning:
     # Products of up to 8 tokens
-    direct_warps_per_multiprocessor: int = 16
-    direct_most_warps: int = 8  # in a block
-    direct_depth: int = 2
-    direct_ahead: int = 2
-    direct_early: bool = True
+    direct_ahead: int = 1
     # Products of more
     staged_most_tokens: int = 64
     staged_warps: int = 4
     staged_blocks_per_multiprocessor: int = 2
-    staged_stages: int = 3
     staged_ahead: int = 2
-    staged_early: bool = True
-    cublas_least_tokens: int = 384
+    staged_spread: bool = True
+    cublas_least_tokens: int = 448
     # Attention
     decode_blocks_per_multiprocessor: int = 4
     decode_stages: int = 4
+    decode_ahead: int = 3
     prefill_row_warps: int = 4
     prefill_row_tiles: int = 2
     prefill_keys: int = 64

@@ -16,6 +16,8 @@ constexpr int OWN_VALUES = VALUE_WIDTH / VALUE_WARPS;
 constexpr int KEY_STRIDE = KEY_WIDTH + 8, VALUE_STRIDE = LATENT ? KEY_STRIDE : VALUE_WIDTH + 8;
 constexpr int STAGE = KEYS * (KEY_STRIDE + (LATENT ? 0 : VALUE_STRIDE));
 
+INLINE int value_share() { return VALUE_WARPS > 1 ? warp_id() / ROW_WARPS : 0; }
+
 // Per decode span and head: the weighted sum of values, and [largest score, sum of weights].
 struct Partials {
   float* sums;
@@ -64,7 +66,9 @@ struct Accumulator {
     queries += lane % 16 * KEY_STRIDE + lane / 16 * 8;
     keys += (lane / 16 * 8 + lane % 8) * KEY_STRIDE + lane / 8 % 2 * 8;
     UNROLL for (int i = 0; i < ROW_TILES * KEYS / 2; i++) (&scores[0][0][0])[i] = 0;
-    UNROLL for (int column = 0; column < KEY_WIDTH; column += 16) {
+    UNROLL for (int base = 0; base < KEY_WIDTH; base += 16 * VALUE_WARPS) {
+      int column = base + 16 * value_share();
+      if (KEY_WIDTH % (16 * VALUE_WARPS) && column >= KEY_WIDTH) break;
       uint4 q[ROW_TILES];
       UNROLL for (int m = 0; m < ROW_TILES; m++)
         q[m] = load_matrices(queries + 16 * m * KEY_STRIDE + column);
@@ -75,6 +79,25 @@ struct Accumulator {
           mma(scores[m][2 * n + 1], q[m].x, q[m].y, q[m].z, q[m].w, k.z, k.w);
         }
       }
+    }
+  }
+
+  // Warps that share rows have each scored a part of the key's width. All of them get the sum.
+  INLINE void join_scores(float4* exchange) {
+    constexpr int FOURS = ROW_TILES * KEYS / 8;
+    auto place = [&](int share, int i) {
+      return exchange + ((share * ROW_WARPS + warp_id() % ROW_WARPS) * FOURS + i) * 32 + lane_id();
+    };
+    UNROLL for (int i = 0; i < FOURS; i++) {
+      const float* s = scores[i / (KEYS / 8)][i % (KEYS / 8)];
+      *place(value_share(), i) = make_float4(s[0], s[1], s[2], s[3]);
+    }
+    __syncthreads();
+    UNROLL for (int i = 0; i < FOURS; i++) {
+      float4 sum = *place(0, i);
+      UNROLL for (int share = 1; share < VALUE_WARPS; share++) sum = sum + *place(share, i);
+      float* s = scores[i / (KEYS / 8)][i % (KEYS / 8)];
+      s[0] = sum.x, s[1] = sum.y, s[2] = sum.z, s[3] = sum.w;
     }
   }
 
@@ -167,6 +190,9 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
   auto head_of = [&](int row) { return kv_head * group + row % group; };
 
   look_up(span.begin);
+  if (DECODE && warp_id() == 0)  // memory would otherwise idle until the queries come
+    for (int key = span.begin; key < min(end, span.begin + AHEAD * PAGE_TOKENS); key += PAGE_TOKENS)
+      prefetch<Pool::HEAD_BYTES>(pool.keys(pages[key / PAGE_TOKENS], kv_head).base);
   wait_for_inputs();
   for (u32 piece = threadIdx.x; piece < ROWS * KEY_WIDTH / 8; piece += THREADS) {
     int own = piece / (KEY_WIDTH / 8), column = piece % (KEY_WIDTH / 8) * 8;
@@ -178,7 +204,7 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
   UNROLL for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile);
 
   int warp_row = warp_id() % ROW_WARPS * 16 * ROW_TILES;
-  int first_value = warp_id() / ROW_WARPS * OWN_VALUES;
+  int first_value = value_share() * OWN_VALUES;
   auto row_of = [&](int m, int h) { return first_row + warp_row + 16 * m + 8 * h + lane_id() / 4; };
   int ends[ROW_TILES][2], seen_by_all = min(end, span.position + first_row / group + 1);
   UNROLL for (int i = 0; i < 2 * ROW_TILES; i++)
@@ -191,6 +217,7 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
     fetch(tile + STAGES - 1);
     const u16* keys = ring + (u32)tile % STAGES * STAGE;
     a.score(own_queries + warp_row * KEY_STRIDE, keys);
+    if (VALUE_WARPS > 1) a.join_scores((float4*)(ring + STAGES * STAGE));
     if (first_key + KEYS > seen_by_all) a.mask(ends, first_key);
     a.weigh(scale);
     a.add_values(keys + (LATENT ? 0 : KEYS * KEY_STRIDE) + first_value);

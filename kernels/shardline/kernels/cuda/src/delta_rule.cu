@@ -15,17 +15,32 @@ struct Staged {
   float values[CHUNK][COLUMNS], decay[CHUNK], beta[CHUNK];
 };
 
-// One warp scales a head to the given length.
-INLINE void stage_head(float4* to, const Floats& qkv, int row, int head, float epsilon, float length) {
-  bool active = lane_id() < SIZE / 4;
-  float4 v = active ? qkv.four_at(row, head * SIZE + 4 * lane_id()) : make_float4(0, 0, 0, 0);
-  float scale = length * rsqrtf(warp_reduce(dot(v, v), Sum()) + epsilon);
-  if (active) to[lane_id()] = v * scale;
+// Stages the queries and keys of `count` rows at unit length. Eight lanes take a head, and all of
+// a thread's loads are in flight together.
+INLINE void stage_heads(Staged& staged, const Floats& qkv, int row, int count, int query_head,
+                        int key_head, float epsilon) {
+  static_assert(CHUNK == COLUMNS);
+  int t = threadIdx.x / 8, part = threadIdx.x % 8;
+  float4 query[FOURS] = {}, key[FOURS] = {};
+  float query_squares = 0, key_squares = 0;
+  if (t < count) {
+    const float4* from = (const float4*)(qkv.data + (row + t) * qkv.stride) + part;
+    UNROLL for (int i = 0; i < FOURS; i++)
+      query[i] = from[query_head * SIZE / 4 + 8 * i], key[i] = from[key_head * SIZE / 4 + 8 * i];
+  }
+  UNROLL for (int i = 0; i < FOURS; i++)
+    query_squares += dot(query[i], query[i]), key_squares += dot(key[i], key[i]);
+  float query_scale = rsqrtf((warp_reduce<8>(query_squares, Sum()) + epsilon) * SIZE);
+  float key_scale = rsqrtf(warp_reduce<8>(key_squares, Sum()) + epsilon);
+  UNROLL for (int i = 0; i < FOURS; i++) {
+    staged.queries[t][8 * i + part] = query[i] * query_scale;
+    staged.keys[t][8 * i + part] = key[i] * key_scale;
+  }
 }
 
 // State is [head][value][key]. Its value columns are independent, so a block keeps COLUMNS of one
 // head in registers while it walks a sequence's rows. Decode is bound by the state's trip through
-// memory, and prefill by the latency of each row's two reductions.
+// memory, and prefill by the latency of each row's two reductions. `qkv` has one part and no bias.
 KERNEL __launch_bounds__(8 * COLUMNS) delta_rule(float* out, Floats qkv, Floats beta, Floats alpha,
                                                  Rule rule, float epsilon, float* slots,
                                                  const Step* step) {
@@ -45,23 +60,19 @@ KERNEL __launch_bounds__(8 * COLUMNS) delta_rule(float* out, Floats qkv, Floats 
     for (int row = sequence.row, end = row + sequence.count; row < end; row += CHUNK) {
       int count = min(CHUNK, end - row);
       __syncthreads();
-      for (int i = threadIdx.x; i < count * COLUMNS; i += blockDim.x)
-        staged.values[i / COLUMNS][i % COLUMNS] =
-            qkv.at(row + i / COLUMNS, 2 * key_heads * SIZE + column - own + i % COLUMNS);
-      if (int t = blockDim.x - 1 - threadIdx.x; t < count) {
-        float a = alpha.at(row + t, head) + rule.decay_bias[head];
-        staged.decay[t] = expf(rule.decay_rate[head] * (a > 20 ? a : log1pf(expf(a))));
-        staged.beta[t] = sigmoid(beta.at(row + t, head));
-      }
-      for (int i = warp_id(); i < 2 * count; i += blockDim.x / 32) {
-        int t = i / 2;
-        if (i % 2)
-          stage_head(staged.queries[t], qkv, row + t, key_head, epsilon, rsqrtf(SIZE));
-        else
-          stage_head(staged.keys[t], qkv, row + t, key_heads + key_head, epsilon, 1);
+      int staged_row = row + min(own, count - 1);
+      const float* values = qkv.data + staged_row * qkv.stride + 2 * key_heads * SIZE + column - own;
+      float2 two = ((const float2*)values)[part];
+      float a = alpha.at(staged_row, head) + rule.decay_bias[head], b = beta.at(staged_row, head);
+      stage_heads(staged, qkv, row, count, key_head, key_heads + key_head, epsilon);
+      staged.values[own][2 * part] = two.x, staged.values[own][2 * part + 1] = two.y;
+      if (part == 0) {
+        staged.decay[own] = expf(rule.decay_rate[head] * (a > 20 ? a : log1pf(expf(a))));
+        staged.beta[own] = sigmoid(b);
       }
       __syncthreads();
 
+#pragma unroll 4
       for (int t = 0; t < count; t++) {
         float4 key[FOURS];
         float recalled = 0, read = 0, decay = staged.decay[t];

@@ -9,15 +9,15 @@ KERNEL repack(u8* tiles, const u8* source, int rows, int units, int block_units,
   wait_for_inputs();
   int slab = blockIdx.x * (blockDim.x / 32) + warp_id(), unit = 4 * slab + lane_id() % 4;
   if (slab >= (units + 7) / 8 * 2) return;
-  Slab<F> packed = {};
+  F::Unit packed[2] = {};
   UNROLL for (int half = 0; half < 2; half++) {
     int row = 16 * blockIdx.y + 8 * half + lane_id() / 4;
     i64 block = (((i64)blockIdx.z * rows + row) * units + unit) / block_units;
     if (row < rows && unit < units)
-      F::pack(packed.unit[half], source + block * block_bytes, unit % block_units);
+      F::pack(packed[half], source + block * block_bytes, unit % block_units);
   }
   i64 row_tile = blockIdx.z * gridDim.y + blockIdx.y;
-  packed.store(tiles + row_tile * F::row_tile_bytes(units), slab, lane_id());
+  Slab<F>::store(packed, tiles + row_tile * F::row_tile_bytes(units), slab, lane_id());
 }
 
 // Slabs to halves for cuBLAS, with columns in an Operand's order: a warp per slab.
@@ -30,7 +30,7 @@ KERNEL expand(Operand out, const u8* tiles, int units) {
   UNROLL for (int half = 0; half < 2; half++) {
     int row = 16 * blockIdx.y + 8 * half + lane_id() / 4;
     UNROLL for (int i = 0; i < 4; i++)
-      *(uint4*)out.at(row, 32 * unit + 8 * i) = F::decode(packed.unit[half], i);
+      *(uint4*)out.at(row, 32 * unit + 8 * i) = F::decode(packed.unit(half), i);
   }
 }
 
@@ -47,7 +47,7 @@ KERNEL embed(float* hidden, const u8* tiles, int units, const Step* step, const 
   for (int unit = threadIdx.x; unit < units; unit += blockDim.x) {
     Slab<F> packed;
     packed.load(tiles + token / 16 * F::row_tile_bytes(units), unit / 4, token % 8 * 4 + unit % 4);
-    F::Unit own = token % 16 < 8 ? packed.unit[0] : packed.unit[1];
+    F::Unit own = token % 16 < 8 ? packed.unit(0) : packed.unit(1);
     float4* out = (float4*)(hidden + ((i64)blockIdx.x * units + unit) * 32);
     auto widen = [](u32 a, u32 b) {
       return make_float4(to_float(a), to_float(a >> 16), to_float(b), to_float(b >> 16));

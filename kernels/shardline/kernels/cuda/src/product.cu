@@ -45,6 +45,9 @@ struct Arguments {
   Routes routes;
 };
 
+// Through a shuffle the compiler learns that all lanes agree, and keeps addresses in scalar registers.
+INLINE int uniform_warp_id() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
+
 // The tokens of this block.
 struct Tokens {
   int group, start, count;
@@ -52,9 +55,11 @@ struct Tokens {
 
   INLINE int out_row(int i) const { return ROUTED ? pairs[start + i] : start + i; }
 
-  INLINE const u16* x(const Arguments& a, int i) const {
-    if (ROUTED) return a.x.data + out_row(i) % (int)a.x_rows * a.x.stride;
-    return a.x.data + out_row(i) * a.x.stride + group * (((int)a.units + 3) / 4 * 128);
+  // Where token i's activations start, in pieces of 16 bytes. Past `count`, the last token's.
+  INLINE u32 x_piece(const Arguments& a, int i) const {
+    u32 row = out_row(min(i, count - 1)), stride = (u32)a.x.stride / 8;
+    if (ROUTED) return (GATED ? row % (u32)a.x_rows : row) * stride;
+    return row * stride + group * (((u32)a.units + 3) / 4 * 16);
   }
 };
 
@@ -67,55 +72,59 @@ INLINE Tokens find_tokens(const Arguments& a) {
   return {(int)(blockIdx.x / (u32)a.token_tiles), start, min(TOKENS, (int)a.x_rows - start)};
 }
 
+#if TOKENS == 8
 // Activations for 8 tokens: each lane reads its own, a slab at a time.
-struct Direct {
+struct Activations {
   const uint4* own;
-  int own_slabs;  // past these, the lane's unit is padding or it has no token
-  uint4 held[4];
+  u32 own_slabs;  // past these, the lane's unit is padding or it has no token
+  uint4 held[4], coming[4];
 
-  INLINE Direct(const Arguments& a, const Tokens& tokens, int, int) {
+  INLINE Activations(const Arguments& a, const Tokens& tokens, u32 begin, u32 end) {
     int token = lane_id() / 4, unit = lane_id() % 4;
-    own = (const uint4*)tokens.x(a, min(token, tokens.count - 1)) + unit;
-    own_slabs = token < tokens.count ? ((int)a.units - unit + 3) / 4 : 0;
+    own = (const uint4*)a.x.data + tokens.x_piece(a, token) + unit;
+    own_slabs = token < tokens.count ? min(((u32)a.units - unit + 3) / 4, end) : 0;
+    expect(begin);
   }
 
-  INLINE void enter(int slab) {
+  INLINE void expect(u32 slab) {
     UNROLL for (int i = 0; i < 4; i++)
-      held[i] = slab < own_slabs ? own[16 * slab + 4 * i] : make_uint4(0, 0, 0, 0);
+      coming[i] = slab < own_slabs ? (own + 16 * slab)[4 * i] : make_uint4(0, 0, 0, 0);
+  }
+
+  INLINE void enter(u32) {
+    UNROLL for (int i = 0; i < 4; i++) held[i] = coming[i];
   }
 
   INLINE uint4 fragment(int, int i) const { return held[i]; }
 };
-
+#else
 // Activations for more tokens: a ring of STAGES slabs, each [TOKENS][16] pieces of 16 bytes. Odd
 // tokens swap the halves of every 128 bytes, so that no two lanes meet in a bank.
-struct Staged {
-  static constexpr int AT_ONCE = 2 * WARPS, ROUNDS = (TOKENS + AT_ONCE - 1) / AT_ONCE;
-  const uint4* sources[ROUNDS];
-  const uint4* current;
-  int count, own_slabs, end;
+struct Activations {
+  static constexpr int AT_ONCE = 2 * WARPS, ROUNDS = TOKENS / AT_ONCE;
+  const uint4 *x, *current;
+  u32 sources[ROUNDS], own_slabs, end;
 
-  INLINE Staged(const Arguments& a, const Tokens& tokens, int begin, int end) : end(end) {
-    count = tokens.count, own_slabs = ((int)a.units - threadIdx.x % 4 + 3) / 4;
-    UNROLL for (int r = 0; r < ROUNDS; r++)
-      sources[r] = (const uint4*)tokens.x(a, min(token(r), count - 1)) + threadIdx.x % 16;
+  INLINE Activations(const Arguments& a, const Tokens& tokens, u32 begin, u32 end) : end(end) {
+    x = (const uint4*)a.x.data + threadIdx.x % 16;
+    own_slabs = ((u32)a.units - threadIdx.x % 4 + 3) / 4;
+    UNROLL for (int r = 0; r < ROUNDS; r++) sources[r] = tokens.x_piece(a, r * AT_ONCE + threadIdx.x / 16);
     UNROLL for (int s = 0; s < STAGES - 1; s++) fetch(begin + s);
   }
 
-  static INLINE int token(int round) { return round * AT_ONCE + threadIdx.x / 16; }
-  static INLINE uint4* stage(int slab) {
-    return (uint4*)dynamic_shared() + (u32)slab % STAGES * TOKENS * 16;
-  }
+  static INLINE uint4* stage(u32 slab) { return (uint4*)dynamic_shared() + slab % STAGES * TOKENS * 16; }
 
-  INLINE void fetch(int slab) {
+  INLINE void fetch(u32 slab) {
     uint4* to = stage(slab) + (threadIdx.x ^ threadIdx.x / 16 % 2 * 4);
-    UNROLL for (int r = 0; r < ROUNDS; r++)
-      if (slab < end && token(r) < count)
-        copy16(to + r * AT_ONCE * 16, sources[r] + 16 * slab, slab < own_slabs);
+    if (slab < end)
+      UNROLL for (int r = 0; r < ROUNDS; r++)
+        copy16(to + r * AT_ONCE * 16, x + 16 * slab + sources[r], slab < own_slabs);
     commit_copies();
   }
 
-  INLINE void enter(int slab) {
+  INLINE void expect(u32) {}
+
+  INLINE void enter(u32 slab) {
     wait_for_copies<STAGES - 2>();
     __syncthreads();
     fetch(slab + STAGES - 1);
@@ -126,11 +135,6 @@ struct Staged {
     return current[eight * 128 + (i ^ lane_id() / 4 % 2) * 4];
   }
 };
-
-#if TOKENS > 8
-typedef Staged Activations;
-#else
-typedef Direct Activations;
 #endif
 
 typedef float Sums[2][EIGHTS][4];
@@ -139,8 +143,8 @@ typedef float Sums[2][EIGHTS][4];
 template <int USED, class A, class B>
 INLINE void multiply_slab(Sums& sums, const Slab<A>& a, const Slab<B>& b, const Activations& x) {
   UNROLL for (int i = 0; i < 4; i++) {
-    uint4 a0 = A::decode(a.unit[0], i), a1 = A::decode(a.unit[1], i);
-    uint4 b0 = B::decode(b.unit[0], i), b1 = B::decode(b.unit[1], i);
+    uint4 a0 = A::decode(a.unit(0), i), a1 = A::decode(a.unit(1), i);
+    uint4 b0 = B::decode(b.unit(0), i), b1 = B::decode(b.unit(1), i);
     UNROLL for (int e = 0; e < USED; e++) {
       uint4 v = x.fragment(e, i);
       mma(sums[0][e], a0.x, a1.x, a0.y, a1.y, v.x, v.y);
@@ -151,42 +155,42 @@ INLINE void multiply_slab(Sums& sums, const Slab<A>& a, const Slab<B>& b, const 
   }
 }
 
-// Weights run DEPTH slabs ahead in registers, and AHEAD more in L2.
+// Weights run one slab ahead in registers, and AHEAD more in L2. A deeper ring of registers gains
+// nothing: the assembler gives all loads one scoreboard, so a wait for the oldest waits for all.
 template <class A, class B>
 INLINE void multiply(Sums& sums, const Arguments& args, const Tokens& tokens, const u8* a_tiles,
                      i64 a_tile, const u8* b_tiles, i64 b_tile) {
   const u8* a = a_tiles + a_tile * A::row_tile_bytes(args.units);
   const u8* b = b_tiles + b_tile * B::row_tile_bytes(args.units);
   u32 slabs = ((u32)args.units + 3) / 4;
-  int stride = STAGED ? 1 : blockDim.x / 32, end = slabs * (blockIdx.z + 1) / gridDim.z;
-  int begin = slabs * blockIdx.z / gridDim.z + (STAGED ? 0 : warp_id());
+  u32 stride = STAGED ? 1 : blockDim.x / 32, end = slabs * (blockIdx.z + 1) / gridDim.z;
+  u32 begin = slabs * blockIdx.z / gridDim.z + (STAGED ? 0 : uniform_warp_id());
 
-  Slab<A> a_ring[DEPTH];
-  Slab<B> b_ring[DEPTH];
-  auto load = [&](int d, int slab) {
-    if (slab < end) a_ring[d].load(a, slab, lane_id()), b_ring[d].load(b, slab, lane_id());
-  };
-  auto fetch_ahead = [&](int slab) {
+  Slab<A> next_a;
+  Slab<B> next_b;
+  auto fetch_ahead = [&](u32 slab) {
     if (slab < end) Slab<A>::fetch_ahead(a, slab), Slab<B>::fetch_ahead(b, slab);
   };
-  UNROLL for (int d = 0; d < DEPTH; d++) load(d, begin + d * stride);
-  for (int d = DEPTH; d < DEPTH + AHEAD; d++) fetch_ahead(begin + d * stride);
+  if (begin < end) next_a.load(a, begin, lane_id()), next_b.load(b, begin, lane_id());
+  for (int d = 1; d <= AHEAD; d++) fetch_ahead(begin + d * stride);
   if (!ROUTED) wait_for_inputs();
 
   Activations x(args, tokens, begin, end);
-  for (int base = begin; base < end; base += DEPTH * stride) {
-    UNROLL for (int d = 0; d < DEPTH; d++) {
-      int slab = base + d * stride;
-      if (slab >= end) break;
-      x.enter(slab);
-      if (AHEAD) fetch_ahead(slab + (DEPTH + AHEAD) * stride);
-      // An expert's last tile is half empty on average.
-      if (ROUTED && STAGED && tokens.count <= TOKENS / 2)
-        multiply_slab<(EIGHTS + 1) / 2>(sums, a_ring[d], b_ring[d], x);
-      else
-        multiply_slab<EIGHTS>(sums, a_ring[d], b_ring[d], x);
-      load(d, slab + DEPTH * stride);
+#pragma unroll 1
+  for (u32 slab = begin; slab < end; slab += stride) {
+    Slab<A> own_a = next_a;
+    Slab<B> own_b = next_b;
+    x.enter(slab);
+    if (u32 next = slab + stride; next < end) {
+      x.expect(next);
+      next_a.load(a, next, lane_id()), next_b.load(b, next, lane_id());
+      if (AHEAD) fetch_ahead(next + AHEAD * stride);
     }
+    // An expert's last tile is half empty on average.
+    if (ROUTED && STAGED && tokens.count <= TOKENS / 2)
+      multiply_slab<(EIGHTS + 1) / 2>(sums, own_a, own_b, x);
+    else
+      multiply_slab<EIGHTS>(sums, own_a, own_b, x);
   }
 }
 
@@ -232,8 +236,8 @@ INLINE void store(const Sums& sums, const Arguments& a, const Tokens& tokens, in
   }
 }
 
-KERNEL __launch_bounds__(32 * WARPS, BLOCKS) product(Arguments args, Segments segments, float scale) {
-  if (EARLY) let_next_kernel_start();
+KERNEL __launch_bounds__(32 * WARPS, 1) product(Arguments args, Segments segments, float scale) {
+  let_next_kernel_start();
   if (ROUTED) wait_for_inputs();
   Tokens tokens = find_tokens(args);
   if (tokens.count <= 0) return;
@@ -243,7 +247,7 @@ KERNEL __launch_bounds__(32 * WARPS, BLOCKS) product(Arguments args, Segments se
     if (!GATED && segments.of[s].tiles && blockIdx.y >= segments.of[s].first_block)
       segment = segments.of[s];
   int block = blockIdx.y - segment.first_block;
-  int own_tile = (STAGED ? block * WARPS + warp_id() : block) * (GATED ? 1 : 2);
+  int own_tile = (STAGED ? block * WARPS + uniform_warp_id() : block) * (GATED ? 1 : 2);
   // A warp past the last row still helps to stage activations.
   bool spare = own_tile >= segment.row_tiles;
   i64 tile = tokens.group * segment.row_tiles + (spare ? 0 : own_tile);
@@ -256,7 +260,6 @@ KERNEL __launch_bounds__(32 * WARPS, BLOCKS) product(Arguments args, Segments se
   multiply_as<FORMATS>(segment.format, sums, args, tokens, segment.tiles, tile, segment.tiles,
                        next_tile);
 #endif
-  if (!EARLY) let_next_kernel_start();
   if constexpr (!STAGED) gather(sums);
   if (spare || (!STAGED && warp_id() > 0)) return;
   store(sums, args, tokens, segment.first_column + 16 * (ROUTED ? own_tile : tile), scale);

@@ -93,15 +93,13 @@ INLINE uint4 stream16(const void* p) {
   return r;
 }
 
-// Ask L2 for a range aligned to 32 bytes. The whole warp calls this.
-INLINE void prefetch(const u8* p, int bytes) {
-#if HOPPER
-  if (threadIdx.x % 32 == 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
-#else
-  for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(p + at));
-#endif
+// Ask L2 for a range. The whole warp calls this. Hopper's bulk prefetch is slower.
+template <int BYTES>
+INLINE void prefetch(const u8* p) {
+#pragma unroll
+  for (int base = 0; base < BYTES; base += 32 * 64)
+    if (u32 at = base + threadIdx.x % 32 * 64; at < BYTES)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(p + at));
 }
 
 INLINE u8* dynamic_shared() {

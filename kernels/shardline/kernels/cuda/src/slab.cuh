@@ -20,65 +20,74 @@ struct Format {
     u32 scale, header;  // bits past their declared bytes are arbitrary
   };
 
-  static INLINE int slab_offset(int slab) { return slab / 2 * TILE + slab % 2 * (SLAB + HEADERS); }
-  static INLINE int header_offset(int slab) { return slab / 2 * TILE + SLAB; }
-  static INLINE i64 row_tile_bytes(int units) { return (i64)((units + 7) / 8) * TILE; }
+  static INLINE u32 slab_offset(u32 slab) { return slab / 2 * TILE + slab % 2 * (SLAB + HEADERS); }
+  static INLINE u32 header_offset(u32 slab) { return slab / 2 * TILE + SLAB; }
+  static INLINE i64 row_tile_bytes(u32 units) { return (units + 7) / 8 * TILE; }
 };
 
-// Two values of BYTES bytes each, side by side.
+// Two values of BYTES bytes each, side by side. They are parted only when used: an instruction
+// right after the load would stall the warp for the whole trip to memory.
 template <int BYTES>
-INLINE void load_two(const u8* array, int index, u32& first, u32& second) {
-  if constexpr (BYTES == 4) {
-    uint2 both = __ldg((const uint2*)array + index);
-    first = both.x, second = both.y;
-  } else if constexpr (BYTES > 0) {
-    first = BYTES == 2 ? __ldg((const u32*)array + index) : __ldg((const u16*)array + index);
-    second = first >> 8 * BYTES;
-  }
-}
+struct Two {
+  uint2 bits;
 
-template <int BYTES>
-INLINE void store_two(u8* array, int index, u32 first, u32 second) {
-  for (int i = 0; i < BYTES; i++) {
-    array[2 * BYTES * index + i] = first >> 8 * i;
-    array[2 * BYTES * index + BYTES + i] = second >> 8 * i;
+  INLINE void load(const u8* p) {
+    if constexpr (BYTES == 4) bits = __ldg((const uint2*)p);
+    if constexpr (BYTES == 2) bits.x = __ldg((const u32*)p);
+    if constexpr (BYTES == 1) bits.x = __ldg((const u16*)p);
   }
-}
+
+  INLINE u32 operator[](int i) const { return !i ? bits.x : BYTES == 4 ? bits.y : bits.x >> 8 * BYTES % 32; }
+
+  static INLINE void store(u8* p, u32 first, u32 second) {
+    for (int i = 0; i < BYTES; i++) p[i] = first >> 8 * i, p[BYTES + i] = second >> 8 * i;
+  }
+};
 
 // One lane's share of a slab.
 template <class F>
 struct Slab {
-  typename F::Unit unit[2];
+  u32 words[2 * F::WORDS];
+  Two<F::SCALE_BYTES> scales;
+  Two<F::HEADER_BYTES> headers;
 
-  INLINE u32& word(int i) { return unit[i / F::WORDS].code[i % F::WORDS]; }
-
-  INLINE void load(const u8* row_tile, int slab, int lane) {
-    const u8* p = row_tile + F::slab_offset(slab);
-    UNROLL for (int i = 0; i < F::WORDS / 2; i++) {
-      uint4 v = stream16(p + 512 * i + 16 * lane);
-      word(4 * i) = v.x, word(4 * i + 1) = v.y, word(4 * i + 2) = v.z, word(4 * i + 3) = v.w;
-    }
-    if constexpr (F::WORDS % 2)
-      load_two<4>(p + F::CODES - 256, lane, word(2 * F::WORDS - 2), word(2 * F::WORDS - 1));
-    load_two<F::SCALE_BYTES>(p + F::CODES, lane, unit[0].scale, unit[1].scale);
-    const u8* headers = row_tile + F::header_offset(slab);
-    load_two<F::HEADER_BYTES>(headers, lane / 4, unit[0].header, unit[1].header);
+  // The unit of row g (half 0) or g + 8 (half 1).
+  INLINE typename F::Unit unit(int half) const {
+    typename F::Unit u;
+    UNROLL for (int i = 0; i < F::WORDS; i++) u.code[i] = words[half * F::WORDS + i];
+    u.scale = scales[half], u.header = headers[half];
+    return u;
   }
 
-  INLINE void store(u8* row_tile, int slab, int lane) {
+  INLINE void load(const u8* row_tile, u32 slab, u32 lane) {
+    u32 at = F::slab_offset(slab);
+    const u8* p = row_tile + (at + 16 * lane);
+    UNROLL for (int i = 0; i < F::WORDS / 2; i++) {
+      uint4 v = stream16(p + 512 * i);
+      words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
+    }
+    if constexpr (F::WORDS % 2) {
+      uint2 v = __ldg((const uint2*)(row_tile + (at + F::CODES - 256 + 8 * lane)));
+      words[2 * F::WORDS - 2] = v.x, words[2 * F::WORDS - 1] = v.y;
+    }
+    scales.load(row_tile + (at + F::CODES + 2 * F::SCALE_BYTES * lane));
+    headers.load(row_tile + (F::header_offset(slab) + 2 * F::HEADER_BYTES * (lane / 4)));
+  }
+
+  static INLINE void store(const typename F::Unit (&units)[2], u8* row_tile, u32 slab, u32 lane) {
+    auto word = [&](int i) { return units[i / F::WORDS].code[i % F::WORDS]; };
     u8* p = row_tile + F::slab_offset(slab);
     UNROLL for (int i = 0; i < F::WORDS / 2; i++)
       *(uint4*)(p + 512 * i + 16 * lane) =
           make_uint4(word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3));
     if constexpr (F::WORDS % 2)
-      store_two<4>(p + F::CODES - 256, lane, word(2 * F::WORDS - 2), word(2 * F::WORDS - 1));
-    store_two<F::SCALE_BYTES>(p + F::CODES, lane, unit[0].scale, unit[1].scale);
-    if (slab % 2 == 0 && lane % 4 == 0)
-      store_two<F::HEADER_BYTES>(row_tile + F::header_offset(slab), lane / 4, unit[0].header,
-                                 unit[1].header);
+      *(uint2*)(p + F::CODES - 256 + 8 * lane) = make_uint2(word(2 * F::WORDS - 2), word(2 * F::WORDS - 1));
+    Two<F::SCALE_BYTES>::store(p + F::CODES + 2 * F::SCALE_BYTES * lane, units[0].scale, units[1].scale);
+    u8* header = row_tile + F::header_offset(slab) + 2 * F::HEADER_BYTES * (lane / 4);
+    if (slab % 2 == 0 && lane % 4 == 0) Two<F::HEADER_BYTES>::store(header, units[0].header, units[1].header);
   }
 
-  static INLINE void fetch_ahead(const u8* row_tile, int slab) {
-    prefetch(row_tile + slab / 2 * F::TILE + slab % 2 * F::SLAB, F::SLAB + F::HEADERS);
+  static INLINE void fetch_ahead(const u8* row_tile, u32 slab) {
+    prefetch<F::SLAB + F::HEADERS>(row_tile + (slab / 2 * F::TILE + slab % 2 * F::SLAB));
   }
 };

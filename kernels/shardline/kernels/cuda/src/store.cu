@@ -9,24 +9,26 @@ struct Rope {
   i64 pairs, adjacent;
 };
 
-// Each lane loads, and after `turn` stores, the columns that equal its number modulo 32.
+// Head `index` of a row, normed if there is a gain.
 template <int WIDTH>
-INLINE void load(float* head, const Floats& x, int row, int index, const float* gain, float epsilon) {
-  float values[(WIDTH + 31) / 32], squares = 0;
-  UNROLL for (int i = 0; 32 * i < WIDTH; i++) {
-    int column = 32 * i + lane_id();
-    values[i] = column < WIDTH ? x.at(row, index * WIDTH + column) : 0.f;
-    squares += values[i] * values[i];
+INLINE void load(float* head, Floats x, int row, int index, const float* gain, float epsilon) {
+  float4 values[(WIDTH + 127) / 128] = {}, gains[(WIDTH + 127) / 128];
+  float squares = 0;
+  UNROLL for (int i = 0; 128 * i < WIDTH; i++) {
+    int column = 128 * i + 4 * lane_id();
+    if (column >= WIDTH) break;
+    gains[i] = gain ? *(const float4*)(gain + column) : make_float4(1, 1, 1, 1);
+    values[i] = x.four_at(row, index * WIDTH + column);
+    squares += dot(values[i], values[i]);
   }
   float scale = gain ? rsqrtf(warp_reduce(squares, Sum()) / WIDTH + epsilon) : 1.f;
-  UNROLL for (int i = 0; 32 * i < WIDTH; i++) {
-    int column = 32 * i + lane_id();
-    if (column < WIDTH) head[column] = gain ? values[i] * scale * gain[column] : values[i];
-  }
+  UNROLL for (int i = 0; 128 * i < WIDTH; i++)
+    if (int column = 128 * i + 4 * lane_id(); column < WIDTH)
+      *(float4*)(head + column) = values[i] * scale * gains[i];
+  __syncwarp();
 }
 
 INLINE void turn(float* head, const Rope& rope, float magnitude, int position) {
-  __syncwarp();
   for (int i = lane_id(); i < rope.pairs; i += 32) {
     // The fast sine is exact only near zero, so first take off whole turns, with 2 pi in two parts.
     float angle = __fmul_rn(position, rope.frequencies[i]), turns = rintf(angle * 0.15915494f);
@@ -41,7 +43,10 @@ INLINE void turn(float* head, const Rope& rope, float magnitude, int position) {
 
 template <int WIDTH>
 INLINE void store_halves(u16* out, const float* head) {
-  UNROLL for (int column = lane_id(); column < WIDTH; column += 32) out[column] = to_half(head[column]);
+  for (int column = 4 * lane_id(); column < WIDTH; column += 128) {
+    float4 v = *(const float4*)(head + column);
+    *(uint2*)(out + column) = make_uint2(to_half2(v.x, v.y), to_half2(v.z, v.w));
+  }
 }
 
 template <int WIDTH>
@@ -62,7 +67,7 @@ KERNEL __launch_bounds__(32 * WARPS) store(u16* queries, Pool pool, Floats q, Fl
                                            Floats k, Floats v, const float* q_gain,
                                            const float* k_gain, float epsilon, Rope rope,
                                            float magnitude, int heads, const Step* step) {
-  __shared__ float held[WARPS][KEY_WIDTH];
+  __shared__ __align__(16) float held[WARPS][KEY_WIDTH];
   let_next_kernel_start();
   int row = blockIdx.x, index = blockIdx.y * WARPS + warp_id(), kv_heads = pool.heads;
   bool active = row < step->num_rows && index < heads + kv_heads * (LATENT ? 1 : 2);
@@ -79,7 +84,10 @@ KERNEL __launch_bounds__(32 * WARPS) store(u16* queries, Pool pool, Floats q, Fl
   }
   bool query = index < heads;
   if (!query) index -= heads;
-  load<VALUE_WIDTH>(head, query ? q : k, row, index, query ? q_gain : k_gain, epsilon);
+  if (query)
+    load<VALUE_WIDTH>(head, q, row, index, q_gain, epsilon);
+  else
+    load<VALUE_WIDTH>(head, k, row, index, k_gain, epsilon);
 #if LATENT
   load<KEY_WIDTH - VALUE_WIDTH>(head + VALUE_WIDTH, query ? q_turned : v, row, index, nullptr, 0);
 #endif

@@ -1,0 +1,187 @@
+#!/usr/bin/env python3
+"""Time a model's steps on the GPU, with no server, and show where the time goes.
+
+    gpu_kernels.py MODEL --steps 1x640 64x640 p2048 --vary direct_ahead=0 staged_warps=8,staged_ahead=4
+
+`64x640` decodes 64 sequences at position 640, and `p2048` prefills 2,048 tokens (`p2048x4096`: from
+position 4,096). Each `--vary` is a change to `Tuning`. A kernel's own time is that of a graph of its
+launches in all layers, so it reads more weights than L2 holds.
+"""
+
+import argparse
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import cupy
+import numpy as np
+
+from shardline.kernels.batch import OUTPUT, PAGE_TOKENS, SEQUENCE, Batch, Limits
+from shardline.kernels.cuda.backend import CudaBackend
+from shardline.kernels.cuda.device import Device
+from shardline.kernels.cuda.launch import Call, Gemm, Launch, ceil_div
+from shardline.kernels.cuda.tuning import Tuning
+from shardline.kernels.weight import Weight
+from shardline.model.checkpoint import Checkpoint
+from shardline.model.costs import model_costs
+from shardline.model.families import read_config
+from shardline.model.shard import Shard
+
+
+class Deferred:
+    """A recording that is compiled only if it runs."""
+
+    def __init__(self, device: "TimingDevice", calls: Sequence[Call], graph: bool) -> None:
+        self._device, self.calls, self._graph = device, calls, graph
+
+    @cached_property
+    def _queue(self) -> Callable[[], None]:
+        return Device.program(self._device, self.calls, self._graph)
+
+    def __call__(self) -> None:
+        self._queue()
+
+
+class TimingDevice(Device):
+    def load(self, modules: Any, progress: Any = None) -> None:
+        if progress is None:  # not `prepare`, which would compile every bucket
+            super().load(modules)
+
+    def program(self, calls: Sequence[Call], graph: bool = False) -> Deferred:
+        return Deferred(self, calls, graph)
+
+    def microseconds(self, queue: Callable[[], None], repeats: int = 5) -> float:
+        marks = [cupy.cuda.Event() for _ in range(repeats + 1)]
+        queue()
+        for mark in marks:
+            queue()
+            mark.record(self.stream)
+        marks[-1].synchronize()
+        return 1e3 * statistics.median(map(cupy.cuda.get_elapsed_time, marks, marks[1:]))
+
+
+class SharingBackend(CudaBackend):
+    """Variants share one copy of the weights and of the caches."""
+
+    def __init__(self, shared: dict[Any, Any], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._shared, self._caches = shared, 0
+
+    def matrix(self, weight: Weight) -> Any:
+        key = weight.name, weight.rows, weight.data[..., :1, :64].tobytes()
+        if key not in self._shared:
+            self._shared[key] = super().matrix(weight)
+        return self._shared[key]
+
+    table = matrix
+
+    def pages(self, *layout: Any) -> Any:
+        self._caches += 1
+        return self._shared.setdefault(self._caches, super().pages(*layout))
+
+    def slots(self, floats: int) -> Any:
+        self._caches += 1
+        memory = self._shared.setdefault(self._caches, super().slots(floats))
+        self._slots.clear()
+        return memory
+
+    def calls(self, batch: Batch) -> list[Call]:
+        frame = self.upload(batch)
+        programs: list[Any] = [self._programs[frame.bucket], self._programs[frame.output_rows]]
+        return [call for program in programs for call in program.calls]
+
+
+def make_batch(step: str, vocab: int) -> Batch:
+    size, _, position = step.lstrip("p").partition("x")
+    count, rows = (1, int(size)) if step.startswith("p") else (int(size), 1)
+    pages = ceil_div(int(position or 0) + rows, PAGE_TOKENS)
+    sequences = [(i * rows, rows, int(position or 0), i, i * pages) for i in range(count)]
+    outputs = np.zeros(count, OUTPUT)
+    outputs["row"] = rows * np.arange(1, count + 1) - 1
+    settings = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1}
+    for name, value in (settings | {"forced": -1, "mask": -1, "num_logprobs": -1}).items():
+        outputs[name] = value
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(0, vocab, count * rows, np.int32)
+    return Batch(
+        tokens, np.array(sequences, SEQUENCE), np.int32(rng.permutation(count * pages)), outputs
+    )
+
+
+def label(call: Call) -> str:
+    if isinstance(call, Gemm):
+        return f"cublas {call.rows}x{call.width}"
+    macros = dict(call.module.macros)
+    text = f"{call.kernel} {'x'.join(map(str, call.grid))}/{call.threads}"
+    if call.kernel == "product":
+        units: Any = call.arguments[0]
+        return f"{text} {macros['FORMATS']} k={32 * units[2]}"
+    return text
+
+
+def breakdown(device: TimingDevice, calls: list[Call]) -> str:
+    groups = defaultdict(list)
+    for call in calls:
+        groups[label(call)].append(call)
+    lines = []
+    for name, group in groups.items():
+        # Leave scratch as the last of them finds it: experts read their routes from there.
+        device.program(calls[: next(i for i, c in enumerate(calls) if c is group[-1])])()
+        each = device.microseconds(device.program(group, graph=True), 3) / len(group)
+        lines.append(f"      {name:<52}{len(group):4} x {each:8.1f} = {each * len(group):7.0f} us")
+    return "\n".join(lines)
+
+
+def main(args: argparse.Namespace) -> None:
+    checkpoint = Checkpoint.open(args.model)
+    config = read_config(checkpoint)
+    costs = model_costs(checkpoint, config)
+    read_bytes = costs.head.read_bytes + sum(layer.read_bytes for layer in costs.layers)
+    batches = {step: make_batch(step, config.vocab) for step in args.steps}
+    rows = max(len(batch.tokens) for batch in batches.values())
+    slots = max(len(batch.sequences) for batch in batches.values())
+    pages = max(len(batch.pages) for batch in batches.values())
+    limits = Limits(rows, slots, pages, slots, config.context, args.kv_type)
+
+    device, shared, variants = TimingDevice(), {}, {}
+    for changes in ["", *args.vary]:
+        values = dict(change.split("=") for change in changes.split(",") if change)
+        tuning = replace(Tuning(), **{name: int(value) for name, value in values.items()})
+        backend = SharingBackend(shared, limits, config.hidden, device, tuning)
+        shard = Shard(checkpoint, config, range(len(config.layers)), True, True, backend)
+        variants[changes or "default"] = backend, shard
+    everything = [
+        c for b, _ in variants.values() for batch in batches.values() for c in b.calls(batch)
+    ]
+    device.load(call.module for call in everything if isinstance(call, Launch))
+
+    print(f"{args.model}: one token reads {read_bytes / 1e9:.2f} GB")
+    for step, batch in batches.items():
+        seen = []
+        for name, (backend, _) in variants.items():
+            calls = backend.calls(batch)
+            shapes = [(label(c), getattr(c, "module", None)) for c in calls]
+            if shapes in seen:
+                continue
+            seen.append(shapes)
+            time = device.microseconds(device.program(calls, graph=True))
+            rate = f"{1e6 * len(batch.tokens) / time:7.0f} tokens/s"
+            bandwidth = f"{read_bytes / time / 1e3:5.0f} GB/s" if len(batch.tokens) == 1 else ""
+            print(f"{step:<10}{time:8.0f} us {rate} {bandwidth} {name}", flush=True)
+            if args.kernels:
+                print(breakdown(device, calls), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("--steps", nargs="+", default=["1x640", "8x640", "64x640", "p512", "p2048"])
+    parser.add_argument("--vary", nargs="*", default=[])
+    parser.add_argument("--kv-type", default="f16")
+    parser.add_argument("--kernels", action="store_true", help="also time each kernel")
+    main(parser.parse_args())

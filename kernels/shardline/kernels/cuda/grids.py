@@ -1,0 +1,81 @@
+"""How a product is spread over the device.
+
+A stream is the two row tiles that one warp multiplies; see `product.cu`.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from shardline.kernels.cuda.launch import ceil_div
+from shardline.kernels.cuda.tuning import Tuning
+
+DIRECT_TOKENS = 8
+_MOST_SPLITS = 8
+# Measured on an H100, in microseconds per slab of a stream: a warp's round trip, a
+# multiprocessor's best rate, and its share of the memory bandwidth. Only their ratios matter.
+_WARP_TIME, _MULTIPROCESSOR_TIME, _MEMORY_TIME = 1.1, 0.085, 0.105
+_SPLIT_TIME = 0.15  # that each further partial sum costs its reader
+
+
+@dataclass(frozen=True)
+class Grid:
+    tokens: int  # per tile
+    tiles: int
+    warps: int  # per block
+    blocks: tuple[int, ...]  # along the rows of each segment
+    splits: int
+
+    @property
+    def size(self) -> int:
+        return self.tiles * sum(self.blocks) * self.splits
+
+
+@cache
+def direct_grid(
+    tiles: int,
+    streams: tuple[int, ...],
+    slabs: int,
+    may_split: bool,
+    most_warps: int,
+    processors: int,
+) -> Grid:
+    """The warps per stream and the splits that a rough model of the device finds fastest.
+
+    A multiprocessor holds `most_warps`. Too few warps leave it waiting for memory, and a few
+    blocks more than fit at once cost a whole further wave.
+    """
+
+    def time(grid: Grid) -> float:
+        own_slabs = ceil_div(slabs, grid.splits)
+        block_time = (ceil_div(own_slabs, grid.warps) + 1) * _WARP_TIME
+        memory_time = grid.size * own_slabs / processors * _MEMORY_TIME
+        waves = grid.size / (most_warps // grid.warps * processors)
+        if waves <= 1:
+            busiest = ceil_div(grid.size, processors) * own_slabs * _MULTIPROCESSOR_TIME
+            total = max(memory_time, busiest, block_time) + block_time / 16
+        else:
+            total = max(memory_time, waves * (block_time + _WARP_TIME)) + block_time / 2
+        return total + grid.splits * _SPLIT_TIME
+
+    choices = (
+        Grid(DIRECT_TOKENS, tiles, warps, streams, splits)
+        for splits in range(1, min(4 if may_split else 1, slabs) + 1)
+        for warps in range(1, most_warps + 1)
+    )
+    return min(choices, key=time)
+
+
+def staged_grid(
+    tokens: int,
+    tiles: int,
+    streams: tuple[int, ...],
+    slabs: int,
+    may_split: bool,
+    tuning: Tuning,
+    processors: int,
+) -> Grid:
+    """As many splits as still fit on the device at once."""
+    blocks = tuple(ceil_div(count, tuning.staged_warps) for count in streams)
+    room = processors * tuning.staged_blocks_per_multiprocessor
+    splits = min(room // (tiles * sum(blocks)), slabs // 2, _MOST_SPLITS) if may_split else 1
+    return Grid(tokens, tiles, tuning.staged_warps, blocks, max(splits, 1))

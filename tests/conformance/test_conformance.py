@@ -1,0 +1,70 @@
+"""The conformance set's `check.py`, against a real server.
+
+By default each file gets one placement per kind of device. CONFORMANCE=all tries every placement.
+"""
+
+import os
+import runpy
+
+import pytest
+
+from tests.support.server import Server
+
+LIMIT = 0.02
+ARCHITECTURES = (
+    *("llama", "qwen2", "qwen3", "qwen3moe", "qwen3vlmoe", "deepseek2", "qwen35", "qwen35moe"),
+)
+LLAMA_TYPES = (
+    *("bf16", "q4_0", "q5_0", "q8_0", "q2_k", "q3_k_m", "q5_k_m", "q6_k", "iq4_nl", "iq4_xs"),
+    "split-q4_k_m-00001-of-00003",
+)
+STAGED_FILES = [f"{name}-q4_k_m" for name in ARCHITECTURES]
+OTHER_FILES = [
+    *(f"{name}-f16" for name in ARCHITECTURES),
+    *(f"llama-{kind}" for kind in LLAMA_TYPES),
+    "qwen35-fused-q4_k_m",
+]
+NCCL = ("--link", "nccl")
+PLACEMENTS = {
+    "cpu": ("-dev", "none"),
+    "two-cpus": ("-dev", "CPU,CPU"),
+    "gpu": ("-dev", "CUDA0"),
+    "portable-gpu": ("-dev", "CUDA0"),
+    "two-gpu-stages": ("-dev", "CUDA0,CUDA0"),
+    "cpu-then-gpu": ("-dev", "CPU,CUDA0"),
+    "two-gpu-stages-nccl": ("-dev", "CUDA0,CUDA0", *NCCL),
+    "three-gpu-stages-nccl": ("-dev", "CUDA0,CUDA0,CUDA0", *NCCL),
+}
+
+
+def cases():
+    if os.environ.get("CONFORMANCE") == "all":
+        return [(stem, name) for stem in STAGED_FILES + OTHER_FILES for name in PLACEMENTS]
+    return [
+        *((stem, name) for stem in OTHER_FILES for name in ("cpu", "gpu")),
+        *((stem, name) for stem in STAGED_FILES for name in ("two-cpus", "two-gpu-stages-nccl")),
+        *(
+            ("llama-q4_k_m", name)
+            for name in ("portable-gpu", "cpu-then-gpu", "three-gpu-stages-nccl")
+        ),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("stem", "placement"),
+    [pytest.param(*case, marks=[pytest.mark.gpu] * ("gpu" in case[1])) for case in cases()],
+)
+def test_conformance(shared, stem, placement, record_property):
+    folder = shared / "conformance"
+    check = runpy.run_path(str(folder / "check.py"))["check"]
+    env = {"SHARDLINE_CUDA_PORTABLE": str(int(placement == "portable-gpu"))}
+    flags = "-m", folder / "models" / f"{stem}.gguf", "-c", "1024", "-np", "4", "-t", "1"
+    with Server(*flags, *PLACEMENTS[placement], env=env) as server:
+        figures = check(server.port, str(folder / "models" / f"{stem}.npz"))
+    record_property("kl", figures)
+    assert max(figures.values()) <= LIMIT, figures
+
+
+def test_no_file_of_the_set_is_left_out(shared):
+    stems = {path.stem for path in (shared / "conformance" / "models").glob("*.npz")}
+    assert stems == {*STAGED_FILES, *OTHER_FILES}
