@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -47,6 +48,18 @@ def start_peer(stack: ExitStack, program: str, flags: list[str]) -> str:
 def measure(url: str) -> tuple[float, ...]:
     _, (one, eight) = asyncio.run(run_cases(url, None, lambda target: SUITES["cpu"]))
     return one.stream_tok_s, one.prefill_tok_s, eight.output_tok_s
+
+
+def health_under_load(url: str) -> list[float]:
+    """The milliseconds that /health takes, again and again, while 8 clients keep the stage busy."""
+    waits = []
+    with ThreadPoolExecutor(1) as pool, httpx.Client(trust_env=False) as client:
+        load = pool.submit(asyncio.run, run_cases(url, None, lambda target: SUITES["cpu"][1:]))
+        while not load.done():
+            waits.append(client.get(f"{url}/health").elapsed.total_seconds() * 1000)
+            time.sleep(0.02)
+        load.result()
+    return waits
 
 
 def bandwidth(threads: int) -> float:
@@ -91,6 +104,7 @@ def main() -> None:
             (measure(server.url), measure(peer), bandwidth(args.threads))
             for _ in range(args.rounds)
         ]
+        waits = health_under_load(server.url)
         processes = [psutil.Process(server.process.pid), *server.descendants()]
         idle, memory = idle_cores(processes), max(p.memory_info().rss for p in processes)
 
@@ -104,6 +118,7 @@ def main() -> None:
     rate = statistics.median(run[0] for run in ours) * bytes_per_token(args.model) / 1e9
     limit = statistics.median(limits)
     print(f"decode reads {rate:.1f} GB/s: {rate / limit:.0%} of the {limit:.1f} GB/s measured")
+    print(f"under load, /health takes {statistics.median(waits):.1f} ms, at most {max(waits):.0f}")
     print(f"the stage holds {memory / 1e6:.0f} MB; idle, the server uses {idle:.1%} of a core")
 
 

@@ -48,7 +48,7 @@ class Library:
             raise MemoryError(f"cannot reserve {size / 2**30:.2f} GiB of host memory")
         memory = (ctypes.c_uint8 * size).from_address(address)
         self._free_with(memory, self._c.unreserve, address)
-        return np.frombuffer(memory, np.uint8)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
     def open_pool(self, owner: object, threads: int) -> int:
         """Start a thread pool that lives as long as `owner`."""

@@ -1,6 +1,7 @@
 """The model's ops. Each allocates its result and appends kernel calls to the program in hand."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -60,7 +61,7 @@ class CpuOps:
         self, x: Tensor, matrices: Sequence[Matrix], biases: Sequence[Vector] | None = None
     ) -> list[Tensor]:
         outs = [self._tensor(matrix.rows, x.per_output) for matrix in matrices]
-        projections = zip(outs, matrices, biases or [None] * len(outs), strict=True)
+        projections = zip_longest(outs, matrices, biases or ())
         self._program.add("linear", self._input(x, *matrices), len(outs), *projections)
         return outs
 

@@ -5,7 +5,12 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+// For loops whose counts are constant once inlined, so that their arrays live in registers.
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));

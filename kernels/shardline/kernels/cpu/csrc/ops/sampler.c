@@ -147,9 +147,11 @@ static int32_t draw(const Scores *s, long count, const Output *o) {
 }
 
 static float penalized(float score, int32_t count, const Output *o) {
-    if (count <= 0) return score;
-    score = score > 0 ? score / o->repeat_penalty : score * o->repeat_penalty;
-    return score - (o->presence_penalty + count * o->frequency_penalty);
+    if (count > 0) {
+        score = score > 0 ? score / o->repeat_penalty : score * o->repeat_penalty;
+        score -= o->presence_penalty + count * o->frequency_penalty;
+    }
+    return isnan(score) ? -INFINITY : score; // selection needs scores that have an order
 }
 
 static void adjust(const Step *step, Scores *s, const Output *o, int32_t input) {

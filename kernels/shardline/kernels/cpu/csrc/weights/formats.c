@@ -55,14 +55,14 @@ INLINE void multiply_codes(Coding c, const Matrix *matrix, const uint8_t *tile, 
             }
             long t = 0;
             do {
-                const Block block = x.blocks[t];
+                Floats scale = splat(x.blocks[t].scale);
                 Floats *to = (Floats *)sums + t * TILE_VECTORS, products[TILE_VECTORS];
                 UNROLL
                 for (int v = 0; v < TILE_VECTORS; v++)
                     products[v] = multiply_part(c, &part[v], &x.blocks[t]);
                 UNROLL
                 for (int v = 0; v < TILE_VECTORS; v++)
-                    to[v] = multiply_add(products[v], splat(block.scale), to[v]);
+                    to[v] = multiply_add(products[v], scale, to[v]);
             } while (++t < x.count);
         }
     }
