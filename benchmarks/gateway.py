@@ -66,7 +66,7 @@ class InstantFleet:
 
     def _step(self) -> None:
         for stream in list(self._streams):
-            update = Update([self._tokens[len(stream.emitted)]])
+            update = Update([self._tokens[len(stream.emitted) % len(self._tokens)]])
             if len(stream.emitted) + 1 == stream.request.max_tokens:
                 update.finish = "length"
                 self._streams.remove(stream)
@@ -105,9 +105,8 @@ async def exchange(port: int, request: bytes, status: int = 200) -> float:
     return time.perf_counter() - start
 
 
-async def measure(port: int, gateway: psutil.Process) -> None:
-    probe = message("/health")
-    await exchange(port, probe)
+async def measure_tokens(port: int, gateway: psutil.Process) -> None:
+    await exchange(port, message("/health"))
     for path, body in ROUTES.items():
         single = message(path, body | {"stream": True, "max_tokens": 1})
         times = [await exchange(port, single) for _ in range(300)]
@@ -121,21 +120,25 @@ async def measure(port: int, gateway: psutil.Process) -> None:
             cost = 1e6 * (sum(gateway.cpu_times()[:2]) - cpu) / (clients * tokens)
             print(f"{path}: {clients} clients, {rate:,.0f} tokens/s, {cost:.0f} us of CPU each")
 
-    text = PROSE * ((8 << 20) // len(PROSE))
-    stream = message("/v1/completions", IDS | {"stream": True, "max_tokens": 1024})
+
+async def measure_probes(port: int) -> None:
+    endless = message("/v1/completions", IDS | {"stream": True})
+    streams = [asyncio.create_task(exchange(port, endless)) for _ in range(64)]
+    await asyncio.sleep(1)
+    text, probe = PROSE * ((8 << 20) // len(PROSE)), message("/health")
     for path, body, status in (
         ("/tokenize", {"content": text}, 200),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}, 400),
     ):
         large, times = message(path, body), []
-        load = asyncio.gather(
-            *(exchange(port, large, status) for _ in range(4)),
-            *(exchange(port, stream) for _ in range(64)),
-        )
+        load = asyncio.gather(*(exchange(port, large, status) for _ in range(4)))
         while not load.done():
             times.append(await exchange(port, probe))
         await load
-        print(f"{path}: 4 x 8 MB beside 64 streams, slowest /health {1e3 * max(times):.0f} ms")
+        median, slowest = 1e3 * statistics.median(times), 1e3 * max(times)
+        print(f"{path}: 4 x 8 MB beside 64 streams, /health {median:.0f} ms, at most {slowest:.0f}")
+    for stream in streams:
+        stream.cancel()
 
 
 def main() -> None:
@@ -145,7 +148,9 @@ def main() -> None:
         gateway = multiprocessing.Process(target=serve, args=(parser.parse_args().model, listener))
         gateway.start()
         try:
-            uvloop.run(measure(listener.getsockname()[1], psutil.Process(gateway.pid)))
+            port = listener.getsockname()[1]
+            uvloop.run(measure_tokens(port, psutil.Process(gateway.pid)))
+            uvloop.run(measure_probes(port))
         finally:
             gateway.kill()
 

@@ -75,7 +75,7 @@ CASES = {
         "tools": TOOLS,
     },
 }
-# docs/api.md gives the reason for each.
+# docs/migrating.md gives the reason for each.
 DIFFERENT = {("Qwen3.5-4B", "late system"), ("GLM-4.7-Flash", "continued")}
 
 
