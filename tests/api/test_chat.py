@@ -121,10 +121,18 @@ def test_a_thought_is_ended_at_its_budget(thinker, at_once):
     message = reply["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("abc", "{}")
     assert thinker.fleet.prompt.endswith("<think>\nabc\n</think>\n\n")
-    first, second = thinker.fleet.requests
-    assert len(second.prompt) + second.max_tokens == len(first.prompt) + 50
+    _, second = thinker.fleet.requests
+    assert second.max_tokens == 47
     assert second.constraint.after_token is None
     assert len(thinker.fleet.cancelled) == 1
+
+
+def test_a_thought_s_ending_never_passes_the_context(thinker):
+    size = thinker.post(CHAT, messages=HI)["usage"]["prompt_tokens"]
+    thinker.fleet.context = size + 5
+    [choice] = thinker.post(CHAT, messages=HI, thinking_budget_tokens=3)["choices"]
+    assert (choice["message"]["reasoning_content"], choice["finish_reason"]) == ("Hel", "length")
+    assert all(len(r.prompt) + r.max_tokens <= size + 5 for r in thinker.fleet.requests[1:])
 
 
 def test_a_budget_of_nothing_costs_no_second_request(thinker):

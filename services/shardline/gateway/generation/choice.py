@@ -74,7 +74,6 @@ class Choice:
         self.submitted_at = time.monotonic()
         self.first_at = self.last_at = 0.0
 
-        self._task = task
         self._tokenizer = tokenizer
         self._decoder = _Utf8Decoder("replace")
         self._stops = StopStrings(task.stop)
@@ -101,15 +100,13 @@ class Choice:
     def end_thought(self) -> Request:
         """Close the thought for the model, and return the request that goes on from there."""
         assert self._budget is not None
-        ending, self._budget = self._budget.ending, None
-        self._parser.feed(self._held_text() + self._tokenizer.decode(ending))
-        prompt = self.request.prompt + self.tokens + ending
-        # The ending comes out of the allowance, so that the whole still fits the context.
-        left = len(self.request.prompt) + self.request.max_tokens - len(prompt)
+        budget, self._budget = self._budget, None
+        self._parser.feed(self._held_text() + self._tokenizer.decode(budget.ending))
+        prompt = self.request.prompt + self.tokens + budget.ending
+        left = min(self.request.max_tokens - len(self.tokens), budget.context - len(prompt))
         if left <= 0:
             return replace(self.request, max_tokens=0, constraint=None)
-        constraint = self._task.answer_constraint
-        return replace(self.request, prompt=prompt, max_tokens=left, constraint=constraint)
+        return replace(self.request, prompt=prompt, max_tokens=left, constraint=budget.constraint)
 
     def advance(self, update: Update) -> Delta | None:
         """Take in an update. There is no event before the first token."""
@@ -120,11 +117,9 @@ class Choice:
             self.prompt_logprobs += update.prompt_logprobs
             self.embedding = update.embedding or self.embedding
         self.error = update.error if update.finish == "error" else None
-        if not update.tokens and (
-            not update.finish or (not self.first_at and self.error is not None)
-        ):
-            return None
         is_first = not self.first_at
+        if not update.tokens and (not update.finish or (is_first and update.finish == "error")):
+            return None
         self.last_at = time.monotonic()
         if is_first:
             self.first_at = self.last_at

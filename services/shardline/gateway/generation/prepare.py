@@ -1,6 +1,6 @@
 """Turning a job into the fleet's requests. This is the slow part, and it is safe in threads."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
@@ -30,7 +30,9 @@ class Budget:
     """How a thought is ended for the model, once it has grown too long."""
 
     tokens: int
-    ending: list[int]
+    ending: list[int]  # takes up context, but does not count as generated
+    context: int
+    constraint: Constraint | None  # for the answer that follows
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,8 @@ class Task:
 
     request: Request
     stop: list[str]
-    markup: Markup = field(default_factory=Markup)
-    budget: Budget | None = None
-    # For a request that is sent again with its thought ended.
-    answer_constraint: Constraint | None = None
+    markup: Markup
+    budget: Budget | None
 
 
 class Preparer:
@@ -93,10 +93,7 @@ class Preparer:
         encoded = [self._fitting_tokens(prompt, job, context) for prompt in prompts]
 
         base = self._request(job, chat, markup, cache_scope)
-        budget = self._budget(job, markup)
-        answer_constraint = (
-            self._constraints.build(self.shape(job), chat, "over") if budget else None
-        )
+        budget = self._budget(job, chat, context) if markup.thinking != "over" else None
         stop = [text for text in job.stop if text]
         seed = first_seed(job, self._settings.seed)
         tasks = []
@@ -105,7 +102,7 @@ class Preparer:
             for choice in range(job.choices):
                 sampling = replace(base.sampling, seed=(seed + choice) % SEEDS)
                 request = replace(base, prompt=prompt, max_tokens=max_tokens, sampling=sampling)
-                tasks.append(Task(request, stop, markup, budget, answer_constraint))
+                tasks.append(Task(request, stop, markup, budget))
         return tasks
 
     def _fitting_tokens(self, prompt: RawPrompt, job: Job, context: int) -> list[int]:
@@ -161,10 +158,13 @@ class Preparer:
             )
         return min(most, room)
 
-    def _budget(self, job: Job, markup: Markup) -> Budget | None:
+    def _budget(self, job: Job, chat: Chat | None, context: int) -> Budget | None:
         tokens = job.reasoning_budget
         if tokens is None or tokens < 0:
             tokens = self._settings.reasoning_budget
-        if tokens < 0 or markup.thinking == "over":
+        if tokens < 0:
             return None
-        return Budget(tokens, self._tokenizer.encode(self._template.thought_ending).tolist())
+        ending = self._tokenizer.encode(self._template.thought_ending).tolist()
+        return Budget(
+            tokens, ending, context, self._constraints.build(self.shape(job), chat, "over")
+        )
