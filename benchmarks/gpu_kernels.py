@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
 """Time a model's steps on the GPU, with no server, and show where the time goes.
 
-    gpu_kernels.py MODEL --steps 1x640 64x640 p2048 --vary direct_ahead=0 staged_warps=8,staged_ahead=4
+    gpu_kernels.py MODEL --steps 1x640 64x640 p2048 --vary direct_ahead=0 staged_warps=8
 
-`64x640` decodes 64 sequences at position 640, and `p2048` prefills 2,048 tokens (`p2048x4096`: from
-position 4,096). Each `--vary` is a change to `Tuning`. A kernel's own time is that of a graph of its
-launches in all layers, so it reads more weights than L2 holds.
+`64x640` decodes 64 sequences at position 640, and `p2048` prefills 2,048 tokens (`p2048x4096`:
+from position 4,096). Each `--vary` is a list of changes to `Tuning`, with commas. A kernel's own
+time is that of a graph of its launches in all layers, so it reads more weights than L2 holds.
 """
 
 import argparse

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from gguf import GGMLQuantizationType as Q
 
 from shardline.kernels.batch import Limits
 from shardline.kernels.cuda.backend import CudaBackend
@@ -25,7 +26,7 @@ TARGETS = {
     "sm_90": Target(90, 132, 227 << 10, True),
 }
 # Macros that choose between paths in the source. The others only set sizes.
-SWITCHES = {"GATED", "ROUTED", "HALVES", "DECODE", "LATENT", "QUANTIZED"}
+SWITCHES = {"GATED", "ROUTED", "HALVES", "DECODE", "PARTIAL", "LATENT", "QUANTIZED"}
 
 
 class Listener(EmulatedDevice):
@@ -50,8 +51,8 @@ def launches_of(path, target, kv_type):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    return [write_model(folder / name, name) for name in ("llama", "deepseek2", "qwen35moe")]
+    folder, names = tmp_path_factory.mktemp("models"), ("llama", "deepseek2", "qwen35moe")
+    return [write_model(folder / name, name, kind=Q.Q4_0) for name in names]
 
 
 def paths_through_the_source(models, target):

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Q
 
 from shardline.kernels.cuda.backend import CudaBackend
 from shardline.kernels.cuda.tuning import Tuning
@@ -14,11 +15,12 @@ from tests.support.steps import Pipeline, divergence
 
 
 @pytest.mark.parametrize(
-    ("architecture", "layers"), [("qwen2", 1), ("deepseek2", 2), ("qwen35moe", 4)]
+    ("architecture", "kind", "layers"),
+    [("qwen2", None, 1), ("deepseek2", Q.Q8_0, 2), ("qwen35moe", Q.Q8_0, 4)],
 )
-def test_prefill_and_decode_agree_with_the_reference(architecture, layers, tmp_path):
+def test_prefill_and_decode_agree_with_the_reference(architecture, kind, layers, tmp_path):
     require_emulator()
-    path = write_model(tmp_path / "model.gguf", architecture, layers=layers)
+    path = write_model(tmp_path / "model.gguf", architecture, kind=kind, layers=layers)
     tokens, chunks = np.random.default_rng(0).integers(0, 512, 64), [49, 11, 1, 1]
     tuning = Tuning(cublas_least_tokens=48)
     emulated = partial(CudaBackend, device=EmulatedDevice(), tuning=tuning)

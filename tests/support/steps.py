@@ -34,6 +34,7 @@ class Pipeline:
                 shard.backend.write(frame, hidden)
             shard.run(frame)
             hidden = shard.backend.read(frame)()
+        self.hidden = hidden  # the residual stream after the last layer
         return shard.results(frame).outputs()
 
     def logprobs(self, tokens, chunks):

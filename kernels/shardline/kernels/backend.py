@@ -18,17 +18,9 @@ Vector: TypeAlias = Any  # loaded float32 values
 Pages: TypeAlias = Any  # one layer's keys and values, for all pages
 Slots: TypeAlias = Any  # one layer's float32 state, for all slots
 Routes: TypeAlias = Any  # the experts chosen for each row, and their weights
-
-
-class Frame(Protocol):
-    """A Batch in device memory. Its tensors may have padding rows past the batch's own."""
-
-    @property
-    def batch(self) -> Batch: ...
-
-    @property
-    def hidden(self) -> Tensor:
-        """The float32 residual stream. It is all that outlives `release`."""
+# A Batch in device memory. `batch` is that Batch, and `hidden` the float32 residual stream, which
+# is all that outlives `release`. Its tensors may have padding rows past the batch's own.
+Frame: TypeAlias = Any
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class EmulatedDevice:
         assert launch.shared_bytes <= self.target.shared_bytes and launch.threads <= 1024
         assert min(launch.grid) > 0 and max(launch.grid[1:]) < 65536
         names = re.findall(
-            r"^KERNEL (?:__launch_bounds__\(.*?\) )?(\w+)\(", sources()[launch.module.file], re.M
+            r"^KERNEL (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", sources()[launch.module.file], re.M
         )
         exports = "".join(f"EXPORT({name})\n" for name in names)
         library = _library(source_of(launch.module, self.target) + exports)

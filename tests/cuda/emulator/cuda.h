@@ -16,11 +16,21 @@
 #define __align__(n) __attribute__((aligned(n)))
 #define __launch_bounds__(...)
 
-struct __align__(8) uint2 { unsigned x, y; };
-struct __align__(16) uint4 { unsigned x, y, z, w; };
-struct __align__(8) float2 { float x, y; };
-struct __align__(16) float4 { float x, y, z, w; };
-struct dim3 { unsigned x, y, z; };
+struct __align__(8) uint2 {
+  unsigned x, y;
+};
+struct __align__(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct __align__(8) float2 {
+  float x, y;
+};
+struct __align__(16) float4 {
+  float x, y, z, w;
+};
+struct dim3 {
+  unsigned x, y, z;
+};
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline float2 make_float2(float x, float y) { return {x, y}; }
@@ -48,9 +58,16 @@ struct Lanes {
 inline void __syncthreads() { __syncthreads_or(false); }
 inline void __syncwarp() { Lanes<int> all(0); }
 inline void __threadfence() {}
-template <class T> T __shfl_sync(unsigned, T x, int lane) { return Lanes<T>(x)[lane % 32]; }
-template <class T> T __shfl_xor_sync(unsigned, T x, int mask) { return Lanes<T>(x)[threadIdx.x % 32 ^ mask]; }
-template <class T> T __shfl_up_sync(unsigned, T x, unsigned by) {
+template <class T>
+T __shfl_sync(unsigned, T x, int lane) {
+  return Lanes<T>(x)[lane % 32];
+}
+template <class T>
+T __shfl_xor_sync(unsigned, T x, int mask) {
+  return Lanes<T>(x)[threadIdx.x % 32 ^ mask];
+}
+template <class T>
+T __shfl_up_sync(unsigned, T x, unsigned by) {
   unsigned lane = threadIdx.x % 32;
   return Lanes<T>(x)[lane < by ? lane : lane - by];
 }
@@ -59,14 +76,33 @@ inline unsigned __reduce_max_sync(unsigned, unsigned x) {
   for (int i = 0; i < 32; i++) x = all[i] > x ? all[i] : x;
   return x;
 }
-inline unsigned __reduce_min_sync(unsigned mask, unsigned x) { return ~__reduce_max_sync(mask, ~x); }
+inline unsigned __reduce_min_sync(unsigned mask, unsigned x) {
+  return ~__reduce_max_sync(mask, ~x);
+}
 
-template <class T> T min(T a, T b) { return b < a ? b : a; }
-template <class T> T max(T a, T b) { return a < b ? b : a; }
-template <class T> T __ldg(const T* p) { return *p; }
-template <class T> T __ldcg(const T* p) { return *p; }
-template <class T> T atomicAdd(T* p, T x) { return std::exchange(*p, *p + x); }
-inline unsigned atomicInc(unsigned* p, unsigned last) { return std::exchange(*p, *p >= last ? 0 : *p + 1); }
+template <class T>
+T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+T max(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+T __ldg(const T* p) {
+  return *p;
+}
+template <class T>
+T __ldcg(const T* p) {
+  return *p;
+}
+template <class T>
+T atomicAdd(T* p, T x) {
+  return std::exchange(*p, *p + x);
+}
+inline unsigned atomicInc(unsigned* p, unsigned last) {
+  return std::exchange(*p, *p >= last ? 0 : *p + 1);
+}
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
@@ -87,7 +123,7 @@ void call(void (*kernel)(Parameters...), void** values) {
   call(kernel, values, std::index_sequence_for<Parameters...>());
 }
 
-#define EXPORT(kernel)                                                      \
-  extern "C" void launch_##kernel(const unsigned* shape, void** values) {   \
-    run_grid(shape, [](void** values) { call(kernel, values); }, values);   \
+#define EXPORT(kernel)                                                    \
+  extern "C" void launch_##kernel(const unsigned* shape, void** values) { \
+    run_grid(shape, [](void** values) { call(kernel, values); }, values); \
   }

@@ -30,19 +30,26 @@ INLINE float fast_exp2(float x) { return exp2f(x); }
 INLINE u32 pick_bytes(u32 a, u32 b, u32 picks) {
   if (picks & 0x8888) abort();  // that would replicate a sign
   u32 result = 0;
-  for (int i = 0; i < 4; i++) result |= (((uint64_t)b << 32 | a) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+  for (int i = 0; i < 4; i++)
+    result |= (((uint64_t)b << 32 | a) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
   return result;
 }
 
 INLINE uint4 stream16(const void* p) { return *(const uint4*)p; }
 INLINE u8* dynamic_shared() { return shared_memory; }
-INLINE void copy16(void* to, const void* from, bool valid) { queue_copy(to, valid ? from : nullptr); }
+INLINE void copy16(void* to, const void* from, bool valid) {
+  queue_copy(to, valid ? from : nullptr);
+}
 INLINE void commit_copies() { close_copy_group(); }
 template <int PENDING>
-INLINE void wait_for_copies() { finish_copies(PENDING); }
+INLINE void wait_for_copies() {
+  finish_copies(PENDING);
+}
 
 static void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  struct Fragments { u32 top[2], bottom[2], b[2]; };
+  struct Fragments {
+    u32 top[2], bottom[2], b[2];
+  };
   Lanes<Fragments> all({{a0, a2}, {a1, a3}, {b0, b1}});
   auto widen = [](const u32* four) { return _mm_cvtph_ps(_mm_loadl_epi64((const __m128i*)four)); };
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -57,10 +64,14 @@ static void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 }
 
 static uint4 load_matrices(const void* row, bool transposed = false) {
-  struct Halves { u16 at[8]; };
+  struct Halves {
+    u16 at[8];
+  };
   Lanes<Halves> rows(*(const Halves*)row);
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  auto one = [&](int m, int i) -> u32 { return transposed ? rows[8 * m + i].at[g] : rows[8 * m + g].at[i]; };
+  auto one = [&](int m, int i) -> u32 {
+    return transposed ? rows[8 * m + i].at[g] : rows[8 * m + g].at[i];
+  };
   auto two = [&](int m) { return one(m, 2 * t) | one(m, 2 * t + 1) << 16; };
   return {two(0), two(1), two(2), two(3)};
 }

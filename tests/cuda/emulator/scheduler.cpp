@@ -83,7 +83,8 @@ void run_block(unsigned shared_bytes) {
       for (unsigned long seen = ~0ul; seen != progress;) {
         seen = progress;
         for (threadIdx.x = 32 * warp; threadIdx.x < 32 * warp + 32; threadIdx.x++)
-          if (!fibers[threadIdx.x].done) switch_stack(&scheduler, fibers[threadIdx.x].stack_pointer);
+          if (!fibers[threadIdx.x].done)
+            switch_stack(&scheduler, fibers[threadIdx.x].stack_pointer);
       }
     }
     if (progress == before) fputs("a block is deadlocked\n", stderr), abort();

@@ -52,6 +52,7 @@ class ModelCosts:
     head: Cost
     tied: bool  # a stage with both ends holds only `head`
     widened: tuple[Widening, ...]
+    largest_matrix: int  # in weights, of those that a GPU may expand for a long prompt
 
     def scratch_bytes(self, limits: Limits, gpu: bool, last: bool) -> int:
         """A stage's activations and logits, and on a GPU its context and libraries too."""
@@ -60,18 +61,20 @@ class ModelCosts:
         # A GPU's sampler keeps a list of candidate ids beside each row of logits.
         logits = limits.outputs * config.vocab * (1 + gpu) * last
         floats = limits.step_tokens * config.hidden + max(limits.step_tokens * per_token, logits)
-        return 4 * floats + footprint.FIXED_BYTES * gpu
+        expanded = min(2 * self.largest_matrix, footprint.MAX_EXPANDED_BYTES)
+        return 4 * floats + (footprint.FIXED_BYTES + expanded) * gpu
 
 
 def model_costs(checkpoint: Checkpoint, config: ModelConfig, kv_type: str = "f16") -> ModelCosts:
     shared = shared_weights(checkpoint, config)
     tied = shared.output is shared.embedding
     everything = [shared.embedding, *[shared.output] * (not tied)]
-    layers = []
+    layers, largest_matrix = [], 0
     for index, layer in enumerate(config.layers):
         weights = layer_weights(checkpoint, config, index)
         products = [*weights.matrices.values(), *weights.stacks.values()]
         everything += products
+        largest_matrix = max(largest_matrix, *map(_count, weights.matrices.values()))
         vectors = sum(4 * _count(weight) for weight in weights.vectors.values())
         held = vectors + sum(map(_cpu_bytes, products))
         unread = 0
@@ -95,6 +98,7 @@ def model_costs(checkpoint: Checkpoint, config: ModelConfig, kv_type: str = "f16
         Cost(head, footprint.matrix_bytes(shared.output), head),
         tied,
         _widenings(everything),
+        largest_matrix,
     )
 
 

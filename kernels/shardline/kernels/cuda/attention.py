@@ -9,7 +9,7 @@ from shardline.kernels.backend import Rope
 from shardline.kernels.batch import PAGE_TOKENS
 from shardline.kernels.cuda.launch import Module, ceil_div
 from shardline.kernels.cuda.recorder import Recorder
-from shardline.kernels.cuda.step import PREFILL_SPAN_ROWS, Bucket
+from shardline.kernels.cuda.step import PREFILL_SPAN_ROWS, Bucket, StepTables
 from shardline.kernels.cuda.tensors import NO_FLOATS, Floats, Operand
 from shardline.kernels.cuda.tuning import Tuning
 
@@ -76,15 +76,8 @@ class _Tiling:
 
 
 class Attention:
-    def __init__(self, recorder: Recorder, tuning: Tuning) -> None:
-        self._recorder, self._tuning = recorder, tuning
-
-    def decode_spans(self, layout: Layout) -> int:
-        """How many spans fill the device. Wider heads have larger blocks, and fewer of them fit."""
-        blocks = self._tuning.decode_blocks_per_multiprocessor // (
-            1 if layout.key_width <= 128 else 2
-        )
-        return max(self._recorder.target.multiprocessors * blocks // layout.heads, 1)
+    def __init__(self, recorder: Recorder, tables: StepTables, tuning: Tuning) -> None:
+        self._recorder, self._tables, self._tuning = recorder, tables, tuning
 
     def store(
         self,
@@ -104,53 +97,66 @@ class Attention:
             "store",
             (q.rows, ceil_div(warps, _STORE_WARPS), 1),
             32 * _STORE_WARPS,
-            *(queries.pointer, pages.argument, *(x.argument if x else NO_FLOATS for x in heads)),
-            *(*gains, float(epsilon), (rope.frequencies.ptr, rope.pairs, rope.adjacent)),
-            *(float(rope.magnitude), count, recorder.step),
+            queries.pointer,
+            pages.argument,
+            *(x.argument if x else NO_FLOATS for x in heads),
+            *gains,
+            float(epsilon),
+            (rope.frequencies.ptr, rope.pairs, rope.adjacent),
+            float(rope.magnitude),
+            count,
+            recorder.step,
         )
         return queries
 
     def attend(
-        self,
-        bucket: Bucket,
-        spans: int,
-        q: Queries,
-        pages: Pages,
-        scale: float,
-        gate: Floats | None,
+        self, bucket: Bucket, q: Queries, pages: Pages, scale: float, gate: Floats | None
     ) -> Operand:
-        """`spans` is what the step's tables share among the sequences of one row."""
-        recorder, layout = self._recorder, pages.layout
+        recorder, tables, layout = self._recorder, self._tables, pages.layout
         group, width = q.heads // layout.heads, layout.value_width
-        out = recorder.arena.operand(q.rows, q.heads * width)
-        result = out.argument, gate.argument if gate else NO_FLOATS
-        most_spans = spans + bucket.sequences
-        parts = most_spans * q.heads
-        partials = recorder.arena.take(4 * parts * width), recorder.arena.take(8 * parts)
+        decode = self._first_to_fit(self._decode_tilings(layout, group), layout)
+        prefill = self._first_to_fit(self._prefill_tilings(layout), layout)
+        prefill_blocks = ceil_div(PREFILL_SPAN_ROWS * group, prefill.rows)  # per span and KV head
+        per_head = recorder.target.multiprocessors / layout.heads
+        # Wider heads have larger blocks, and fewer of those fit.
+        resident = self._tuning.decode_blocks_per_multiprocessor // (1 + (layout.key_width > 128))
+        tables.decode_spans = max(int(resident * per_head), 1)
+        tables.prefill_spans = max(int(2 * per_head / prefill_blocks), 1)
 
-        def launch(tilings: Iterator[_Tiling], span_rows: int, num_spans: int) -> Module:
-            t = next(t for t in tilings if t.shared_bytes(layout) <= recorder.target.shared_bytes)
-            macros = {name.upper(): value for name, value in vars(t).items()}
-            macros["AHEAD"] = self._tuning.decode_ahead * (span_rows == 1)
-            module = layout.module("attention.cu", DECODE=span_rows == 1, **macros)
+        parts = decode_spans = tables.decode_spans + bucket.sequences
+        prefill_spans, merged_rows = bucket.prefill_spans, bucket.sequences
+        if bucket.cuts_prefill:
+            parts += bucket.rows + tables.prefill_spans * PREFILL_SPAN_ROWS
+            prefill_spans, merged_rows = prefill_spans + tables.prefill_spans, bucket.rows
+        out, take = recorder.arena.operand(q.rows, q.heads * width), recorder.arena.take
+        result = out.argument, gate.argument if gate else NO_FLOATS
+        partials = take(4 * parts * q.heads * width), take(8 * parts * q.heads)
+
+        def launch(tiling: _Tiling, blocks: int, spans: int, **switches: int) -> Module:
+            macros = {name.upper(): value for name, value in vars(tiling).items()}
+            module = layout.module("attention.cu", **macros, **switches)
             recorder.launch(
                 module,
                 "attend",
-                (layout.heads, ceil_div(span_rows * group, t.rows), num_spans),
-                32 * t.row_warps * t.value_warps,
-                *(result, partials, q.pointer, pages.argument, q.heads, scale * math.log2(math.e)),
-                recorder.step,
-                shared_bytes=t.shared_bytes(layout),
+                (layout.heads, blocks, spans),
+                32 * tiling.row_warps * tiling.value_warps,
+                *(result, partials, q.pointer, pages.argument, q.heads),
+                *(scale * math.log2(math.e), recorder.step),
+                shared_bytes=tiling.shared_bytes(layout),
             )
             return module
 
-        module = launch(self._decode_tilings(layout, group), 1, most_spans)
-        warps = min(max(spans // bucket.sequences // 4, 1), 16)
-        grid = bucket.sequences, q.heads, ceil_div(width, 128)
-        recorder.launch(module, "merge", grid, 32 * warps, result, partials, recorder.step)
+        module = launch(decode, ceil_div(group, decode.rows), decode_spans, DECODE=1, PARTIAL=1)
         if bucket.prefill:
-            launch(self._prefill_tilings(layout), PREFILL_SPAN_ROWS, bucket.prefill_spans)
+            launch(prefill, prefill_blocks, prefill_spans, DECODE=0, PARTIAL=bucket.cuts_prefill)
+        warps = min(max(tables.decode_spans // bucket.sequences // 4, 1), 16)
+        grid = merged_rows, q.heads, ceil_div(width, 128)
+        recorder.launch(module, "merge", grid, 32 * warps, result, partials, recorder.step)
         return out
+
+    def _first_to_fit(self, tilings: Iterator[_Tiling], layout: Layout) -> _Tiling:
+        room = self._recorder.target.shared_bytes
+        return next(tiling for tiling in tilings if tiling.shared_bytes(layout) <= room)
 
     def _decode_tilings(self, layout: Layout, group: int) -> Iterator[_Tiling]:
         value_warps = layout.value_width // 128 if layout.value_width % 128 == 0 else 1

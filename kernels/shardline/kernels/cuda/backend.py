@@ -51,7 +51,7 @@ class CudaBackend:
         self._recorder = Recorder(device.target, self._tables.pointer)
         self._residual = Residual(self._recorder)
         self._products = Products(self._recorder, tuning)
-        self._attention = Attention(self._recorder, tuning)
+        self._attention = Attention(self._recorder, self._tables, tuning)
         self._sampler = Sampler(device, self._recorder, limits)
         self._hidden = device.allocate(
             4 * Bucket.of(limits.step_tokens, True, limits).rows * hidden
@@ -74,7 +74,6 @@ class CudaBackend:
 
     def pages(self, heads: int, key_width: int, value_width: int, latent: bool) -> Pages:
         layout = Layout(heads, key_width, value_width, latent, self._limits.kv_type == "q8_0")
-        self._tables.decode_spans = self._attention.decode_spans(layout)
         return Pages(self._device.allocate(self._limits.pages * layout.page_bytes), layout)
 
     def slots(self, floats: int) -> Any:
@@ -85,7 +84,7 @@ class CudaBackend:
         device = self._device
         device.release_unused()
         self._record_all(forward)
-        for arena in (self._recorder.arena, self._residual.arena):
+        for arena in (self._recorder.arena, self._residual.arena, self._products.expanded):
             self._scratch.append(device.allocate(arena.peak))
             arena.commit(self._scratch[-1].ptr)
         recordings = self._record_all(forward)
@@ -102,10 +101,10 @@ class CudaBackend:
         for source, target in batch.slot_copies.tolist():
             for memory, size in self._slots:
                 self._device.copy(memory.ptr + target * size, memory.ptr + source * size, size)
-        self._tables.upload(batch)
         bucket = Bucket.of(
             len(batch.tokens), len(batch.tokens) > len(batch.sequences), self._limits
         )
+        self._tables.upload(batch, bucket)
         return self._frame(batch, bucket, padded(len(batch.outputs)))
 
     def write(self, frame: Frame, hidden: host.Floats) -> None:
@@ -205,9 +204,7 @@ class CudaBackend:
     def attend(
         self, frame: Frame, q: Queries, pages: Pages, scale: float, gate: Floats | None = None
     ) -> Operand:
-        return self._attention.attend(
-            frame.bucket, self._tables.decode_spans, q, pages, scale, gate
-        )
+        return self._attention.attend(frame.bucket, q, pages, scale, gate)
 
     def conv(self, frame: Frame, x: Floats, taps: Vector, slots: Any) -> Floats:
         out = self._recorder.arena.floats(x.rows, x.width)

@@ -92,7 +92,7 @@ def _codebooks() -> str:
         biased = np.array(table.kvalues) + 128
         lines.append(f"#define {table.__name__}_VALUES make_uint4({words(biased)})")
     for book in (quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S, quants.IQ3_XXS, quants.IQ3_S):
-        book.init_grid()
+        book.init_grid()  # type: ignore[no-untyped-call]
         array = f"static __device__ __align__(8) const u32 {book.__name__}_GRID[]"
         lines.append(f"{array} = {{{words(book.grid)}}};")
     return "\n".join(lines) + "\n"

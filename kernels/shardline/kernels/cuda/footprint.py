@@ -9,7 +9,7 @@ from shardline.kernels.formats import native_type
 from shardline.kernels.weight import Weight
 
 # The context, cuBLAS, NCCL, graphs and partial sums.
-FIXED_BYTES = 900 << 20
+FIXED_BYTES = 800 << 20
 MAX_EXPANDED_BYTES = 512 << 20  # of one matrix as halves; a larger one never goes to cuBLAS
 TILE_ROWS, TILE_WEIGHTS = 16, 256
 _PAGE_BYTES = 2 << 20  # the driver gives large allocations whole pages

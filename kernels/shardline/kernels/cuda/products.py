@@ -35,6 +35,7 @@ class Products:
     def __init__(self, recorder: Recorder, tuning: Tuning) -> None:
         self._recorder, self._tuning = recorder, tuning
         self._multiprocessors = recorder.target.multiprocessors
+        self.expanded = Arena()  # one matrix at a time, as halves for cuBLAS
 
     def tile_tokens(self, tokens: int) -> int:
         """The tile for a matrix that this many tokens go through."""
@@ -96,8 +97,9 @@ class Products:
 
     def _cublas(self, x: Operand, matrices: Sequence[Matrix], outs: Sequence[Floats]) -> None:
         recorder = self._recorder
-        wide = recorder.arena.operand(max(m.padded_rows for m in matrices), matrices[0].width)
         for m, out in zip(matrices, outs, strict=True):
+            wide = self.expanded.operand(m.padded_rows, m.width)
+            self.expanded.release()
             grid = ceil_div(m.slabs, 4), m.row_tiles, 1
             recorder.launch(m.module, "expand", grid, 128, wide.argument, m.pointer, m.units)
             shape = x.rows, m.padded_rows, m.width
@@ -172,7 +174,7 @@ class Products:
         """Blocks that start early go wherever there is room, and would pile up on a few
         multiprocessors. Asking for more memory than they need spreads them evenly."""
         target, needed = self._recorder.target, 2 * SPAN * grid.tokens * _STAGES
-        if not (target.hopper and self._tuning.staged_spread):
+        if not target.hopper:
             return needed
         fair_share = max(ceil_div(grid.size, self._multiprocessors), 2)
         return max(needed, target.shared_bytes // (fair_share + 1))

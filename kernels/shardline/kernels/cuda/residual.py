@@ -21,6 +21,8 @@ class Residual:
             self.settle(hidden)
 
     def add(self, value: Floats, gate: Floats | None = None) -> None:
+        """`gate` is released scratch by the time that it is read. It survives because only the
+        norm's result is written before then, over the previous norm's."""
         self._addends.append((value.argument, gate.argument if gate else NO_FLOATS))
 
     def settle(self, hidden: Floats) -> None:

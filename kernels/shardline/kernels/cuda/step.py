@@ -7,14 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.kernels.batch import PAGE_TOKENS, Batch, Limits
-from shardline.kernels.cuda.launch import ceil_div, round_up
+from shardline.kernels.cuda.launch import round_up
 from shardline.kernels.cuda.tensors import Floats
 
 if TYPE_CHECKING:
     from shardline.kernels.cuda.device import Device
 
 PREFILL_SPAN_ROWS = 64
-_LEAST_SPAN_KEYS = 32
+_MOST_CUT_ROWS = 256  # a step with more fills the device without cutting prompts along their keys
+_LEAST_DECODE_KEYS, _LEAST_PREFILL_KEYS = 32, 256  # in a span
 _HEADER_BYTES = 256
 
 
@@ -32,7 +33,12 @@ class Bucket:
         return cls(rows, prefill, min(rows, limits.outputs))
 
     @property
+    def cuts_prefill(self) -> bool:
+        return self.prefill and self.rows <= _MOST_CUT_ROWS
+
+    @property
     def prefill_spans(self) -> int:
+        """At most, before any cut along the keys."""
         return self.rows // PREFILL_SPAN_ROWS + min(self.sequences, self.rows // 2)
 
 
@@ -59,17 +65,22 @@ class StepTables:
         self._tables: Any = None
         self._capacity = 0
         self.pointer = int(self._header.ptr)
-        # Decode attention wants about this many spans in all, and at least one per sequence.
-        self.decode_spans = 1
+        # How many spans of each kind fill the device. Attention sets these as it is recorded.
+        self.decode_spans = self.prefill_spans = 1
 
-    def upload(self, batch: Batch) -> None:
+    def upload(self, batch: Batch, bucket: Bucket) -> None:
         sequences = batch.sequences.view(np.int32).reshape(-1, 5)
         decodes = int(np.count_nonzero(sequences[:, 1] == 1))
-        decode_spans, first_spans = _decode_spans(sequences[:decodes], self.decode_spans)
-        prefill_spans = _prefill_spans(sequences[decodes:])
+        spans = _cut_rows(sequences)
+        decode_spans, parts = _cut_keys(spans[:decodes], self.decode_spans, _LEAST_DECODE_KEYS, 0)
+        prefill_spans = spans[decodes:]
+        if bucket.cuts_prefill:
+            cut = self.prefill_spans, _LEAST_PREFILL_KEYS, len(decode_spans)
+            prefill_spans, prefill_parts = _cut_keys(prefill_spans, *cut)
+            parts = np.concatenate([parts, prefill_parts])
         tables = [
             *(_rows(batch, sequences), sequences, batch.pages),
-            *(decode_spans, first_spans, prefill_spans, batch.outputs, batch.edits, batch.masks),
+            *(decode_spans, prefill_spans, parts, *_own_edits(batch), batch.masks),
         ]
         data = np.frombuffer(b"".join(table.tobytes() for table in tables), np.uint8)
         if data.size > self._capacity:
@@ -79,7 +90,7 @@ class StepTables:
         for table in tables:
             header.append(at)
             at += table.nbytes
-        header += [len(batch.tokens), len(sequences), decodes, len(decode_spans)]
+        header += [len(batch.tokens), len(sequences), len(parts), len(decode_spans)]
         header += [len(prefill_spans), len(batch.outputs), batch.masks.shape[1]]
         self._device.write(self._tables.ptr, data)
         self._device.write(self.pointer, np.array(header, np.int64))
@@ -95,42 +106,48 @@ def _rows(batch: Batch, sequences: NDArray[np.int32]) -> NDArray[np.int32]:
     return rows
 
 
-def _decode_spans(
-    sequences: NDArray[np.int32], wanted: int
-) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """Share `wanted` spans among the sequences by length, and cut each evenly at page borders."""
-    lengths = sequences[:, 2].astype(np.int64) + 1
-    pages = (lengths + PAGE_TOKENS - 1) // PAGE_TOKENS
-    share = lengths * wanted // max(lengths.sum(), _LEAST_SPAN_KEYS * wanted)
-    counts = np.maximum(share, 1)
-    owners, index = _enumerate_runs(counts)
-    spans = _spans_of(sequences, owners)
-    pages, cuts = pages[owners], counts[owners]
-    spans[:, 4] = index * pages // cuts * PAGE_TOKENS
-    spans[:, 5] = np.minimum((index + 1) * pages // cuts * PAGE_TOKENS, lengths[owners])
-    first_spans = np.zeros(len(sequences) + 1, np.int32)
-    first_spans[1:] = counts.cumsum()
-    return spans, first_spans
+def _own_edits(batch: Batch) -> tuple[NDArray[np.void], NDArray[np.void]]:
+    """The outputs and their edits, with no edit shared: the sampler uses each as scratch."""
+    if not len(batch.edits):
+        return batch.outputs, batch.edits
+    outputs = batch.outputs.copy()
+    owners, index = _enumerate_runs(outputs["num_edits"])
+    outputs["edits"] = outputs["num_edits"].cumsum() - outputs["num_edits"]
+    return outputs, batch.edits[batch.outputs["edits"][owners] + index]
 
 
-def _prefill_spans(sequences: NDArray[np.int32]) -> NDArray[np.int32]:
-    if not len(sequences):
-        return sequences
-    counts = np.array([ceil_div(count, PREFILL_SPAN_ROWS) for count in sequences[:, 1].tolist()])
-    owners, index = _enumerate_runs(counts)
-    spans, skipped = _spans_of(sequences, owners), index * PREFILL_SPAN_ROWS
-    spans[:, 0] += skipped
-    spans[:, 1] = np.minimum(spans[:, 1] - skipped, PREFILL_SPAN_ROWS)
-    spans[:, 2] += skipped
+def _cut_rows(sequences: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Spans of up to PREFILL_SPAN_ROWS rows, each with all the keys that it may see."""
+    owners, index = _enumerate_runs(-(-sequences[:, 1] // PREFILL_SPAN_ROWS))
+    (row, count, position, _, pages), skipped = sequences[owners].T, index * PREFILL_SPAN_ROWS
+    spans = np.zeros((len(owners), 7), np.int32)
+    spans[:, 0], spans[:, 1] = row + skipped, np.minimum(count - skipped, PREFILL_SPAN_ROWS)
+    spans[:, 2], spans[:, 3] = position + skipped, pages
     spans[:, 5] = spans[:, 2] + spans[:, 1]
     return spans
 
 
-def _spans_of(sequences: NDArray[np.int32], owners: NDArray[np.intp]) -> NDArray[np.int32]:
-    """A Span per owner that has its row, count, position and pages."""
-    spans = np.zeros((len(owners), 6), np.int32)
-    spans[:, :3], spans[:, 3] = sequences[owners, :3], sequences[owners, 4]
-    return spans
+def _cut_keys(
+    whole: NDArray[np.int32], wanted: int, least_keys: int, first_part: int
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Share `wanted` pieces among the spans by length, and cut each evenly at page borders.
+
+    Returns the pieces, at least one per span, and the Parts of every row.
+    """
+    rows, ends = whole[:, 1], whole[:, 5].astype(np.int64)
+    pieces = np.maximum(ends * wanted // max(ends.sum(), least_keys * wanted), 1)
+    firsts = first_part + (rows * pieces).cumsum() - rows * pieces
+
+    owners, index = _enumerate_runs(pieces)
+    spans, pages, cuts = whole[owners], -(-ends[owners] // PAGE_TOKENS), pieces[owners]
+    spans[:, 4] = index * pages // cuts * PAGE_TOKENS
+    spans[:, 5] = np.minimum((index + 1) * pages // cuts * PAGE_TOKENS, spans[:, 5])
+    spans[:, 6] = firsts[owners] + index * spans[:, 1]
+
+    owners, index = _enumerate_runs(rows)
+    parts = np.empty((len(owners), 3), np.int32)
+    parts[:, 0], parts[:, 1], parts[:, 2] = firsts[owners] + index, rows[owners], pieces[owners]
+    return spans, parts
 
 
 def _enumerate_runs(counts: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

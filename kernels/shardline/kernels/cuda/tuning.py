@@ -12,12 +12,10 @@ class Tuning:
     staged_warps: int = 4
     staged_blocks_per_multiprocessor: int = 2
     staged_ahead: int = 2
-    staged_spread: bool = True
     cublas_least_tokens: int = 448
     # Attention
     decode_blocks_per_multiprocessor: int = 4
     decode_stages: int = 4
-    decode_ahead: int = 3
     prefill_row_warps: int = 4
     prefill_row_tiles: int = 2
     prefill_keys: int = 64

@@ -1,16 +1,18 @@
 // Paged flash attention on the tensor cores, for one Span and one KV head per block.
 //
 // The rows of `mma` are (token, query head of the group), so a group reads its keys once. A block
-// has ROW_WARPS x VALUE_WARPS warps. Each holds ROW_TILES tiles of 16 rows, and a share of the value
-// width that fits its registers. Keys pass through a ring of STAGES buffers, KEYS at a time.
+// has ROW_WARPS x VALUE_WARPS warps. Each holds ROW_TILES tiles of 16 rows, and a share of the
+// value width that fits its registers. Keys pass through a ring of STAGES buffers, KEYS at a time.
 //
-// DECODE is bound by memory bandwidth: a sequence is cut along its keys into spans that fill the
-// device, and `merge` joins their partial results. Prefill is bound by the tensor cores.
+// DECODE is bound by memory bandwidth, and prefill by the tensor cores. Where there are too few
+// rows to fill the device, sequences are also cut along their keys: results are then PARTIAL, and
+// `merge` joins them.
 #include "codes.cuh"
 #include "pages.cuh"
 
 constexpr int THREADS = 32 * ROW_WARPS * VALUE_WARPS;
 constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS;
+constexpr int PAGES_AHEAD = 3;
 constexpr int OWN_VALUES = VALUE_WIDTH / VALUE_WARPS;
 // In halves. The padding puts eight successive rows in different banks.
 constexpr int KEY_STRIDE = KEY_WIDTH + 8, VALUE_STRIDE = LATENT ? KEY_STRIDE : VALUE_WIDTH + 8;
@@ -18,7 +20,7 @@ constexpr int STAGE = KEYS * (KEY_STRIDE + (LATENT ? 0 : VALUE_STRIDE));
 
 INLINE int value_share() { return VALUE_WARPS > 1 ? warp_id() / ROW_WARPS : 0; }
 
-// Per decode span and head: the weighted sum of values, and [largest score, sum of weights].
+// Per part and head: the weighted sum of values, and [largest score, sum of weights].
 struct Partials {
   float* sums;
   float2* totals;
@@ -58,14 +60,16 @@ struct Accumulator {
   float scores[ROW_TILES][KEYS / 8][4];
 
   INLINE Accumulator() {
-    UNROLL for (int m = 0; m < ROW_TILES; m++) largest[m][0] = largest[m][1] = -1e30f;
+    UNROLL for (int m = 0; m < ROW_TILES; m++)
+      largest[m][0] = largest[m][1] = -1e30f;
   }
 
   INLINE void score(const u16* queries, const u16* keys) {
     int lane = lane_id();
     queries += lane % 16 * KEY_STRIDE + lane / 16 * 8;
     keys += (lane / 16 * 8 + lane % 8) * KEY_STRIDE + lane / 8 % 2 * 8;
-    UNROLL for (int i = 0; i < ROW_TILES * KEYS / 2; i++) (&scores[0][0][0])[i] = 0;
+    UNROLL for (int i = 0; i < ROW_TILES * KEYS / 2; i++)
+      (&scores[0][0][0])[i] = 0;
     UNROLL for (int base = 0; base < KEY_WIDTH; base += 16 * VALUE_WARPS) {
       int column = base + 16 * value_share();
       if (KEY_WIDTH % (16 * VALUE_WARPS) && column >= KEY_WIDTH) break;
@@ -95,7 +99,8 @@ struct Accumulator {
     __syncthreads();
     UNROLL for (int i = 0; i < FOURS; i++) {
       float4 sum = *place(0, i);
-      UNROLL for (int share = 1; share < VALUE_WARPS; share++) sum = sum + *place(share, i);
+      UNROLL for (int share = 1; share < VALUE_WARPS; share++)
+        sum = sum + *place(share, i);
       float* s = scores[i / (KEYS / 8)][i % (KEYS / 8)];
       s[0] = sum.x, s[1] = sum.y, s[2] = sum.z, s[3] = sum.w;
     }
@@ -103,10 +108,12 @@ struct Accumulator {
 
   // `ends` are the first keys that each row must not see.
   INLINE void mask(const int (&ends)[ROW_TILES][2], int first_key) {
-    UNROLL for (int m = 0; m < ROW_TILES; m++)
-      UNROLL for (int n = 0; n < KEYS / 8; n++)
-        UNROLL for (int c = 0; c < 4; c++)
-          if (first_key + 8 * n + lane_id() % 4 * 2 + c % 2 >= ends[m][c / 2]) scores[m][n][c] = LOWEST;
+    UNROLL for (int m = 0; m < ROW_TILES; m++) {
+      UNROLL for (int i = 0; i < KEYS / 2; i++) {
+        int n = i / 4, c = i % 4, key = first_key + 8 * n + lane_id() % 4 * 2 + c % 2;
+        if (key >= ends[m][c / 2]) scores[m][n][c] = LOWEST;
+      }
+    }
   }
 
   // Turn scores into weights. `scale` includes log2(e).
@@ -123,7 +130,8 @@ struct Accumulator {
           s = fast_exp2(s * scale - top), sum += s;
         }
         largest[m][h] = top, total[m][h] = total[m][h] * shrink + sum;
-        UNROLL for (int i = 0; i < OWN_VALUES / 4; i++) sums[m][i / 2][2 * h + i % 2] *= shrink;
+        UNROLL for (int i = 0; i < OWN_VALUES / 4; i++)
+          sums[m][i / 2][2 * h + i % 2] *= shrink;
       }
     }
   }
@@ -151,7 +159,7 @@ struct Accumulator {
 // blockIdx.x is the KV head, blockIdx.y which ROWS of the span's rows, and blockIdx.z the span.
 KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const u16* queries,
                                          Pool pool, int heads, float scale, const Step* step) {
-  if (DECODE) let_next_kernel_start();
+  if (PARTIAL) let_next_kernel_start();
   Span span = {};
   // The last spans of a prompt have the most keys, so they go first.
   int index = DECODE ? blockIdx.z : step->num_prefill_spans - 1 - blockIdx.z;
@@ -180,8 +188,9 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
         fetch_page<KEY_WIDTH, KEY_STRIDE>(keys + PAGE_TOKENS * p * KEY_STRIDE,
                                           pool.keys(next_pages[p], kv_head), count);
         if (!LATENT)
-          fetch_page<VALUE_WIDTH, VALUE_STRIDE>(keys + KEYS * KEY_STRIDE + PAGE_TOKENS * p * VALUE_STRIDE,
-                                                pool.values(next_pages[p], kv_head), count);
+          fetch_page<VALUE_WIDTH, VALUE_STRIDE>(
+              keys + KEYS * KEY_STRIDE + PAGE_TOKENS * p * VALUE_STRIDE,
+              pool.values(next_pages[p], kv_head), count);
       }
       look_up(first_key + KEYS);
     }
@@ -191,7 +200,8 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
 
   look_up(span.begin);
   if (DECODE && warp_id() == 0)  // memory would otherwise idle until the queries come
-    for (int key = span.begin; key < min(end, span.begin + AHEAD * PAGE_TOKENS); key += PAGE_TOKENS)
+    for (int key = span.begin; key < min(end, span.begin + PAGES_AHEAD * PAGE_TOKENS);
+         key += PAGE_TOKENS)
       prefetch<Pool::HEAD_BYTES>(pool.keys(pages[key / PAGE_TOKENS], kv_head).base);
   wait_for_inputs();
   for (u32 piece = threadIdx.x; piece < ROWS * KEY_WIDTH / 8; piece += THREADS) {
@@ -201,7 +211,8 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
     copy16(own_queries + own * KEY_STRIDE + column, queries + query * KEY_WIDTH + column,
            first_row + own < num_rows);
   }
-  UNROLL for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile);
+  UNROLL for (int tile = 0; tile < STAGES - 1; tile++)
+    fetch(tile);
 
   int warp_row = warp_id() % ROW_WARPS * 16 * ROW_TILES;
   int first_value = value_share() * OWN_VALUES;
@@ -223,42 +234,46 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
     a.add_values(keys + (LATENT ? 0 : KEYS * KEY_STRIDE) + first_value);
   }
 
+  wait_for_copies<0>();  // of the queries, if these rows saw no key
   UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
     int m = i / 2, h = i % 2, row = row_of(m, h), column = first_value + lane_id() % 4 * 2;
     float total = warp_reduce<4>(a.total[m][h], Sum()), share = 1 / total;
     if (row >= num_rows) continue;
-    i64 part = (i64)index * heads + head_of(row);
-    if (DECODE && column == 0) partials.totals[part] = make_float2(a.largest[m][h], total);
+    i64 part = (i64)(span.part + row / group) * heads + head_of(row);
+    if (PARTIAL && column == 0) partials.totals[part] = make_float2(a.largest[m][h], total);
     UNROLL for (int c = 0; c < OWN_VALUES / 8; c++, column += 8) {
       float x = a.sums[m][c][2 * h], y = a.sums[m][c][2 * h + 1];
-      if (DECODE)
+      if (PARTIAL)
         *(float2*)(partials.sums + part * VALUE_WIDTH + column) = make_float2(x, y);
       else
-        result.set_two(span.row + row / group, head_of(row) * VALUE_WIDTH + column, x * share, y * share);
+        result.set_two(span.row + row / group, head_of(row) * VALUE_WIDTH + column, x * share,
+                       y * share);
     }
   }
 }
 
-// Joins a row's spans. blockIdx.x is the row and blockIdx.y the head; blockIdx.z picks 128 values,
-// four per lane, and the warps take turns over the spans.
+// Joins a row's parts. blockIdx.x is the row and blockIdx.y the head; blockIdx.z picks 128 values,
+// four per lane, and the warps take turns over the parts.
 KERNEL __launch_bounds__(512) merge(Result result, Partials partials, const Step* step) {
   __shared__ float4 sums[16][32];
   __shared__ float2 totals[16];
   let_next_kernel_start();
   int row = blockIdx.x, head = blockIdx.y, column = 128 * blockIdx.z + 4 * lane_id();
-  if (row >= step->num_decodes) return wait_for_inputs();
-  int begin = step->first_spans[row], end = step->first_spans[row + 1], warps = blockDim.x / 32;
+  if (row >= step->num_merged) return wait_for_inputs();
+  Parts parts = step->parts[row];
+  int warps = blockDim.x / 32;
   wait_for_inputs();
 
   float4 sum = {};
   float largest = -1e30f, total = 0;
   auto join = [&](float4 other_sum, float2 other) {
-    float top = fmaxf(largest, other.x), own = fast_exp2(largest - top), its = fast_exp2(other.x - top);
+    float top = fmaxf(largest, other.x), own = fast_exp2(largest - top),
+          its = fast_exp2(other.x - top);
     sum = sum * own + other_sum * its, total = total * own + other.y * its, largest = top;
   };
 #pragma unroll 4
-  for (int span = begin + warp_id(); span < end; span += warps) {
-    i64 part = (i64)span * gridDim.y + head;
+  for (int i = warp_id(); i < parts.count; i += warps) {
+    i64 part = (i64)(parts.first + i * parts.stride) * gridDim.y + head;
     const float* values = partials.sums + part * VALUE_WIDTH + min(column, VALUE_WIDTH - 4);
     join(*(const float4*)values, partials.totals[part]);
   }
@@ -266,7 +281,7 @@ KERNEL __launch_bounds__(512) merge(Result result, Partials partials, const Step
   if (lane_id() == 0) totals[warp_id()] = make_float2(largest, total);
   __syncthreads();
   if (warp_id() > 0 || column >= VALUE_WIDTH) return;
-  for (int w = 1; w < min(warps, end - begin); w++) join(sums[w][lane_id()], totals[w]);
+  for (int w = 1; w < min(warps, parts.count); w++) join(sums[w][lane_id()], totals[w]);
   sum = sum * (1 / total);
   result.set_two(row, head * VALUE_WIDTH + column, sum.x, sum.y);
   result.set_two(row, head * VALUE_WIDTH + column + 2, sum.z, sum.w);

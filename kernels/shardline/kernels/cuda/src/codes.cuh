@@ -6,7 +6,8 @@
 template <int BYTES>
 INLINE u32 read(const u8* p) {
   u32 value = 0;
-  UNROLL for (int i = 0; i < BYTES; i++) value |= (u32)p[i] << 8 * i;
+  UNROLL for (int i = 0; i < BYTES; i++)
+    value |= (u32)p[i] << 8 * i;
   return value;
 }
 
@@ -67,7 +68,8 @@ INLINE uint4 affine(uint2 bytes, u32 line) {
 INLINE uint2 look_up(u32 nibbles, uint4 table) {
   u32 places = nibbles & 0x77777777, sides = nibbles >> 1 & 0x44444444 | 0x32103210;
   auto four = [&](u32 place, u32 side) {
-    return pick_bytes(pick_bytes(table.x, table.y, place), pick_bytes(table.z, table.w, place), side);
+    return pick_bytes(pick_bytes(table.x, table.y, place), pick_bytes(table.z, table.w, place),
+                      side);
   };
   return make_uint2(four(places, sides), four(places >> 16, sides >> 16));
 }

@@ -91,7 +91,8 @@ struct Max {
 // Over each aligned group of LANES lanes; all of them get the result.
 template <int LANES = 32, class T, class Op>
 INLINE T warp_reduce(T x, Op op) {
-  UNROLL for (int step = LANES / 2; step; step /= 2) x = op(x, __shfl_xor_sync(ALL_LANES, x, step));
+  UNROLL for (int step = LANES / 2; step; step /= 2)
+    x = op(x, __shfl_xor_sync(ALL_LANES, x, step));
   return x;
 }
 
@@ -121,9 +122,3 @@ INLINE u32 ordered(float x) {
   return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 INLINE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
-
-// A score and its index, such that the largest is the best score with the lowest index.
-typedef unsigned long long Ranked;
-INLINE Ranked ranked(float score, int index) { return (Ranked)ordered(score) << 32 | ~(u32)index; }
-INLINE int index_of(Ranked r) { return ~(u32)r; }
-INLINE float score_of(Ranked r) { return unordered(r >> 32); }

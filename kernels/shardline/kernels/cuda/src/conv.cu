@@ -25,6 +25,7 @@ KERNEL conv(float* out, Floats x, const float4* taps, float* slots, int width, c
   for (int r = row; r < row + min(sequence.count, HISTORY); r++)
     emit(r, window = make_float4(window.y, window.z, window.w, input(r)));
   int end = row + sequence.count;
-  if (sequence.count > HISTORY) window = make_float4(0, input(end - 3), input(end - 2), input(end - 1));
+  if (sequence.count > HISTORY)
+    window = make_float4(0, input(end - 3), input(end - 2), input(end - 1));
   state[0] = window.y, state[width] = window.z, state[2 * width] = window.w;
 }

@@ -1,9 +1,9 @@
 // Gated DeltaNet's recurrence, for heads of SIZE. State is float32, one run per slot.
 #include "step.cuh"
 
-constexpr int COLUMNS = 16;        // of values per block; each has 8 lanes
-constexpr int FOURS = SIZE / 32;   // of keys per lane
-constexpr int CHUNK = 16;          // rows staged at once
+constexpr int COLUMNS = 16;       // of values per block; each has 8 lanes
+constexpr int FOURS = SIZE / 32;  // of keys per lane
+constexpr int CHUNK = 16;         // rows staged at once
 
 struct Rule {
   i64 key_heads;
@@ -41,27 +41,32 @@ INLINE void stage_heads(Staged& staged, const Floats& qkv, int row, int count, i
 // State is [head][value][key]. Its value columns are independent, so a block keeps COLUMNS of one
 // head in registers while it walks a sequence's rows. Decode is bound by the state's trip through
 // memory, and prefill by the latency of each row's two reductions. `qkv` has one part and no bias.
-KERNEL __launch_bounds__(8 * COLUMNS) delta_rule(float* out, Floats qkv, Floats beta, Floats alpha,
-                                                 Rule rule, float epsilon, float* slots,
-                                                 const Step* step) {
+KERNEL __launch_bounds__(8 * COLUMNS)
+    delta_rule(float* out, Floats qkv, Floats beta, Floats alpha, Rule rule, float epsilon,
+               float* slots, const Step* step) {
   __shared__ Staged staged;
   let_next_kernel_start();
   wait_for_inputs();
   int head = blockIdx.y, heads = gridDim.y, key_heads = rule.key_heads, key_head = head % key_heads;
-  int own = threadIdx.x / 8, column = head * SIZE + blockIdx.x * COLUMNS + own, part = threadIdx.x % 8;
+  int own = threadIdx.x / 8, column = head * SIZE + blockIdx.x * COLUMNS + own,
+      part = threadIdx.x % 8;
 
   // The longest sequences come last in the batch, and should start first.
   for (int s = step->num_sequences - 1 - blockIdx.z; s >= 0; s -= gridDim.z) {
     Sequence sequence = step->sequences[s];
     float4* home = (float4*)(slots + ((i64)sequence.slot * heads * SIZE + column) * SIZE) + part;
     float4 state[FOURS] = {};
-    if (sequence.position > 0) UNROLL for (int i = 0; i < FOURS; i++) state[i] = home[8 * i];
+    if (sequence.position > 0) {
+      UNROLL for (int i = 0; i < FOURS; i++)
+        state[i] = home[8 * i];
+    }
 
     for (int row = sequence.row, end = row + sequence.count; row < end; row += CHUNK) {
       int count = min(CHUNK, end - row);
       __syncthreads();
       int staged_row = row + min(own, count - 1);
-      const float* values = qkv.data + staged_row * qkv.stride + 2 * key_heads * SIZE + column - own;
+      const float* values =
+          qkv.data + staged_row * qkv.stride + 2 * key_heads * SIZE + column - own;
       float2 two = ((const float2*)values)[part];
       float a = alpha.at(staged_row, head) + rule.decay_bias[head], b = beta.at(staged_row, head);
       stage_heads(staged, qkv, row, count, key_head, key_heads + key_head, epsilon);
@@ -87,6 +92,7 @@ KERNEL __launch_bounds__(8 * COLUMNS) delta_rule(float* out, Floats qkv, Floats 
         if (part == 0) out[(i64)(row + t) * heads * SIZE + column] = read;
       }
     }
-    UNROLL for (int i = 0; i < FOURS; i++) home[8 * i] = state[i];
+    UNROLL for (int i = 0; i < FOURS; i++)
+      home[8 * i] = state[i];
   }
 }

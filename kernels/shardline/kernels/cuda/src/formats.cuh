@@ -11,7 +11,8 @@
 
 struct F16 : Format<16, 0, 0> {
   static INLINE void pack(Unit& u, const u8* block, int) {
-    UNROLL for (int j = 0; j < 16; j++) u.code[j] = read<4>(block + 4 * j);
+    UNROLL for (int j = 0; j < 16; j++)
+      u.code[j] = read<4>(block + 4 * j);
   }
   static INLINE uint4 decode(const Unit& u, int i) {
     return make_uint4(u.code[4 * i], u.code[4 * i + 1], u.code[4 * i + 2], u.code[4 * i + 3]);
@@ -22,7 +23,8 @@ struct F16 : Format<16, 0, 0> {
 struct F32 : Format<16, 0, 0> {
   static INLINE void pack(Unit& u, const u8* block, int) {
     auto at = [&](int j) { return __uint_as_float(read<4>(block + 4 * j)); };
-    UNROLL for (int j = 0; j < 16; j++) u.code[j] = to_half2(at(2 * j), at(2 * j + 1));
+    UNROLL for (int j = 0; j < 16; j++)
+      u.code[j] = to_half2(at(2 * j), at(2 * j + 1));
   }
   static INLINE uint4 decode(const Unit& u, int i) { return F16::decode(u, i); }
 };
@@ -30,7 +32,8 @@ struct F32 : Format<16, 0, 0> {
 struct BF16 : Format<16, 0, 0> {
   static INLINE void pack(Unit& u, const u8* block, int) {
     auto at = [&](int j) { return __uint_as_float(read<2>(block + 2 * j) << 16); };
-    UNROLL for (int j = 0; j < 16; j++) u.code[j] = to_half2(at(2 * j), at(2 * j + 1));
+    UNROLL for (int j = 0; j < 16; j++)
+      u.code[j] = to_half2(at(2 * j), at(2 * j + 1));
   }
   static INLINE uint4 decode(const Unit& u, int i) { return F16::decode(u, i); }
 };
@@ -174,7 +177,8 @@ struct Q6_K : Format<6, 2, 2> {
 // Nibbles that index a table of 16 values, which `codebooks.cuh` holds plus 128.
 
 INLINE void pack_nibbles(u32* words, const u8* bytes) {
-  UNROLL for (int j = 0; j < 32; j++) words[j / 8] |= nibble(bytes, j) << j % 8 * 4;
+  UNROLL for (int j = 0; j < 32; j++)
+    words[j / 8] |= nibble(bytes, j) << j % 8 * 4;
 }
 
 struct IQ4_NL : Format<4, 2, 0> {
@@ -194,7 +198,8 @@ struct IQ4_XS : Format<4, 1, 2> {
     pack_nibbles(u.code, block + 8 + 16 * n);
   }
   static INLINE uint4 decode(const Unit& u, int i) {
-    return scaled(look_up(u.code[i], IQ4_NL_VALUES), 128, scale_of_sixteen(u.scale, 32, u.header, 0));
+    return scaled(look_up(u.code[i], IQ4_NL_VALUES), 128,
+                  scale_of_sixteen(u.scale, 32, u.header, 0));
   }
 };
 
@@ -235,7 +240,8 @@ struct IQ2_XS : Format<2, 1, 2> {
     u.code[0] = read<4>(block + 2 + 8 * n), u.code[1] = read<4>(block + 6 + 8 * n);
   }
   static INLINE uint4 decode(const Unit& u, int i) {
-    u32 code = u.code[i / 2] >> i % 2 * 16, scale = odd_scale(u.header, u.scale >> i / 2 * 4, 0.125f);
+    u32 code = u.code[i / 2] >> i % 2 * 16,
+        scale = odd_scale(u.header, u.scale >> i / 2 * 4, 0.125f);
     return with_signs(scaled(grid_eight(IQ2_XS_GRID, code & 511), 0, scale), even_signs(code >> 9));
   }
 };
@@ -276,7 +282,8 @@ struct IQ3_S : Format<3, 2, 2> {
     auto four = [&](int n) {
       return __ldg(IQ3_S_GRID + (byte_of(u.code[n / 4], n % 4) | u.scale >> n & 0x100));
     };
-    uint4 sizes = scaled(make_uint2(four(2 * i), four(2 * i + 1)), 0, odd_scale(u.header, u.scale, 1));
+    uint4 sizes =
+        scaled(make_uint2(four(2 * i), four(2 * i + 1)), 0, odd_scale(u.header, u.scale, 1));
     return with_signs(sizes, byte_of(u.code[2], i));
   }
 };

@@ -15,7 +15,8 @@ struct Rows {
 };
 
 struct Pool {
-  static constexpr int HEAD_BYTES = Rows<KEY_WIDTH>::BYTES + (LATENT ? 0 : Rows<VALUE_WIDTH>::BYTES);
+  static constexpr int HEAD_BYTES =
+      Rows<KEY_WIDTH>::BYTES + (LATENT ? 0 : Rows<VALUE_WIDTH>::BYTES);
   u8* data;
   i64 heads;
 

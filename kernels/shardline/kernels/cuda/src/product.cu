@@ -45,7 +45,8 @@ struct Arguments {
   Routes routes;
 };
 
-// Through a shuffle the compiler learns that all lanes agree, and keeps addresses in scalar registers.
+// Through a shuffle the compiler learns that all lanes agree, and keeps addresses in scalar
+// registers.
 INLINE int uniform_warp_id() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
 
 // The tokens of this block.
@@ -92,7 +93,8 @@ struct Activations {
   }
 
   INLINE void enter(u32) {
-    UNROLL for (int i = 0; i < 4; i++) held[i] = coming[i];
+    UNROLL for (int i = 0; i < 4; i++)
+      held[i] = coming[i];
   }
 
   INLINE uint4 fragment(int, int i) const { return held[i]; }
@@ -108,17 +110,22 @@ struct Activations {
   INLINE Activations(const Arguments& a, const Tokens& tokens, u32 begin, u32 end) : end(end) {
     x = (const uint4*)a.x.data + threadIdx.x % 16;
     own_slabs = ((u32)a.units - threadIdx.x % 4 + 3) / 4;
-    UNROLL for (int r = 0; r < ROUNDS; r++) sources[r] = tokens.x_piece(a, r * AT_ONCE + threadIdx.x / 16);
-    UNROLL for (int s = 0; s < STAGES - 1; s++) fetch(begin + s);
+    UNROLL for (int r = 0; r < ROUNDS; r++)
+      sources[r] = tokens.x_piece(a, r * AT_ONCE + threadIdx.x / 16);
+    UNROLL for (int s = 0; s < STAGES - 1; s++)
+      fetch(begin + s);
   }
 
-  static INLINE uint4* stage(u32 slab) { return (uint4*)dynamic_shared() + slab % STAGES * TOKENS * 16; }
+  static INLINE uint4* stage(u32 slab) {
+    return (uint4*)dynamic_shared() + slab % STAGES * TOKENS * 16;
+  }
 
   INLINE void fetch(u32 slab) {
     uint4* to = stage(slab) + (threadIdx.x ^ threadIdx.x / 16 % 2 * 4);
-    if (slab < end)
+    if (slab < end) {
       UNROLL for (int r = 0; r < ROUNDS; r++)
         copy16(to + r * AT_ONCE * 16, x + 16 * slab + sources[r], slab < own_slabs);
+    }
     commit_copies();
   }
 

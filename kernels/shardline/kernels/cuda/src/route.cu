@@ -18,7 +18,8 @@ struct Choices {
   i64 rows;
 };
 
-INLINE void choose(const Choices& out, const Floats& logits, const Router& router, float scale, int row) {
+INLINE void choose(const Choices& out, const Floats& logits, const Router& router, float scale,
+                   int row) {
   float scores[PER_LANE], top = LOWEST, total = 0;
   UNROLL for (int i = 0; i < PER_LANE; i++) {
     int expert = 32 * i + lane_id();
@@ -34,7 +35,9 @@ INLINE void choose(const Choices& out, const Floats& logits, const Router& route
   UNROLL for (int i = 0; i < PER_LANE; i++) {
     int expert = 32 * i + lane_id();
     scores[i] *= share;
-    keys[i] = expert < EXPERTS ? max(ordered(scores[i] + (router.bias ? router.bias[expert] : 0)), 1u) : 0;
+    keys[i] = expert < EXPERTS
+                  ? max(ordered(scores[i] + (router.bias ? router.bias[expert] : 0)), 1u)
+                  : 0;
   }
   int own_expert = 0;  // lane c keeps choice c
   float own_weight = 0;
@@ -61,14 +64,15 @@ INLINE bool is_last_block(u32* arrived) {
   if (gridDim.x > 1) __threadfence();
   __syncthreads();
   if (gridDim.x == 1) return true;
-  bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(arrived, gridDim.x - 1) == gridDim.x - 1);
+  bool last =
+      __syncthreads_or(threadIdx.x == 0 && atomicInc(arrived, gridDim.x - 1) == gridDim.x - 1);
   __threadfence();
   return last;
 }
 
-KERNEL __launch_bounds__(1024) route(Choices choices, int* pairs, ExpertTile* tiles, int max_tiles,
-                                     int tile_tokens, Floats logits, Router router, float scale,
-                                     u32* arrived, const Step* step) {
+KERNEL __launch_bounds__(1024)
+    route(Choices choices, int* pairs, ExpertTile* tiles, int max_tiles, int tile_tokens,
+          Floats logits, Router router, float scale, u32* arrived, const Step* step) {
   __shared__ int counts[32 * PER_LANE], starts[32 * PER_LANE], first_tiles[32 * PER_LANE + 1];
   let_next_kernel_start();
   int rows = step->num_rows, row = blockIdx.x * (blockDim.x / 32) + warp_id();
@@ -84,7 +88,8 @@ KERNEL __launch_bounds__(1024) route(Choices choices, int* pairs, ExpertTile* ti
     }
   };
   if (choices.rows == 1) {  // one row's experts all differ, so there is nothing to sort
-    for_each_pair([&](int pair, int expert) { pairs[pair] = pair, tiles[pair] = {expert, pair, 1}; });
+    for_each_pair(
+        [&](int pair, int expert) { pairs[pair] = pair, tiles[pair] = {expert, pair, 1}; });
     return;
   }
   for_each_pair([&](int, int expert) { atomicAdd(counts + expert, 1); });

@@ -14,8 +14,9 @@ INLINE float4 add(float4 x, const Addend& addend, int row, int column) {
 
 // A block per row. It adds the addends to x in place, and then writes x's RMS norm to `out`, to
 // `floats` or nowhere. With `step`, the rows are those that its outputs name.
-KERNEL __launch_bounds__(1024) rms_norm(Operand out, float* floats, Floats x, Addend first, Addend second,
-                                    const float* gain, int width, float epsilon, const Step* step) {
+KERNEL __launch_bounds__(1024)
+    rms_norm(Operand out, float* floats, Floats x, Addend first, Addend second, const float* gain,
+             int width, float epsilon, const Step* step) {
   let_next_kernel_start();
   int row = blockIdx.x;
   if (step) row = row < step->num_outputs ? step->outputs[row].row : 0;

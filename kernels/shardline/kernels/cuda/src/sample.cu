@@ -13,6 +13,13 @@ struct Logits {
   int* candidates;  // scratch, shaped like `data`
 };
 
+INLINE float4 only(float4 v, u32 bits) {
+  return make_float4(bits & 1 ? v.x : LOWEST, bits & 2 ? v.y : LOWEST, bits & 4 ? v.z : LOWEST,
+                     bits & 8 ? v.w : LOWEST);
+}
+
+INLINE float largest(float4 v) { return fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)); }
+
 // One output's scores. A token that is banned or masked scores LOWEST.
 struct Scores {
   float* values;
@@ -26,21 +33,21 @@ struct Scores {
         mask(mask),
         vocab(logits.vocab) {}
 
-  // visit(token, its logit, its score) for this thread's share of the vocabulary.
+  // visit(first token, four logits, their scores) for this thread's share of the vocabulary. Past
+  // its end, both are LOWEST.
   template <class Visit>
-  INLINE void for_each_token(Visit visit) const {
-    constexpr int AT_ONCE = 4;
+  INLINE void for_each_four(Visit visit) const {
+    constexpr int AT_ONCE = 8;
     for (int base = 4 * threadIdx.x; base < vocab; base += 4 * AT_ONCE * THREADS) {
       float4 fours[AT_ONCE];
       UNROLL for (int i = 0; i < AT_ONCE; i++)
-        if (base + 4 * i * THREADS < vocab) fours[i] = *(const float4*)(values + base + 4 * i * THREADS);
+        if (base + 4 * i * THREADS < vocab)
+          fours[i] = *(const float4*)(values + base + 4 * i * THREADS);
       UNROLL for (int i = 0; i < AT_ONCE; i++) {
         int first = base + 4 * i * THREADS;
         if (first >= vocab) break;
-        u32 allowed = mask ? mask[first / 32] >> first % 32 : 15;
-        float four[4] = {fours[i].x, fours[i].y, fours[i].z, fours[i].w};
-        UNROLL for (int j = 0; j < 4; j++)
-          if (first + j < vocab) visit(first + j, four[j], allowed >> j & 1 ? four[j] : LOWEST);
+        float4 logits = first + 4 > vocab ? only(fours[i], (1 << vocab - first) - 1) : fours[i];
+        visit(first, logits, mask ? only(logits, mask[first / 32] >> first % 32) : logits);
       }
     }
   }
@@ -54,8 +61,11 @@ struct Scores {
     __shared__ int found;
     if (threadIdx.x == 0) found = 0;
     __syncthreads();
-    for_each_token([&](int token, float, float score) {
-      if (score >= least && score > LOWEST) candidates[atomicAdd(&found, 1)] = token;
+    for_each_four([&](int first, float4, float4 scores) {
+      if (largest(scores) < least) return;
+      float four[4] = {scores.x, scores.y, scores.z, scores.w};
+      UNROLL for (int i = 0; i < 4; i++)
+        if (four[i] >= least && four[i] > LOWEST) candidates[atomicAdd(&found, 1)] = first + i;
     });
     __syncthreads();
     count = found;
@@ -79,17 +89,29 @@ struct Scores {
       });
       __syncthreads();
       if (warp_id() == 0) {
-        u32 own = 0, top = 255 - 8 * lane_id();
-        for (int i = 0; i < 8; i++) own += bins[top - i];
-        u32 above = warp_scan(own) - own;
-        for (int i = 0; i < 8 && above < goal; above += bins[top - i++])
-          if (above + bins[top - i] >= goal) found_bin = top - i, still_needed = goal - above;
+        u32 own[8], sum = 0, top = 255 - 8 * lane_id();
+        UNROLL for (int i = 0; i < 8; i++)
+          sum += own[i] = bins[top - i];
+        u32 above = warp_scan(sum) - sum;
+        UNROLL for (int i = 0; i < 8; above += own[i++])
+          if (above < goal && above + own[i] >= goal)
+            found_bin = top - i, still_needed = goal - above;
       }
       __syncthreads();
       if (still_needed == 0) return LOWEST;
       prefix = prefix << 8 | found_bin, goal = still_needed;
     }
     return unordered(prefix);
+  }
+
+  // The candidate with the highest value(token, score), the lowest id among equals.
+  template <class Value>
+  INLINE int best(Value value) const {
+    unsigned long long own = 0;
+    for_each_candidate([&](int token, float score) {
+      own = Max()(own, (unsigned long long)ordered(value(token, score)) << 32 | ~(u32)token);
+    });
+    return ~(u32)block_reduce(own, Max(), 0ull);
   }
 
   INLINE float kth_best(int k) const {
@@ -129,23 +151,24 @@ INLINE float adjusted(float logit, float bias, int count, const Output& o) {
 }
 
 INLINE int choose(Scores& scores, const Output& o) {
-  float own_best = LOWEST;
-  int own_token = 0;
-  bool broken = false;
-  scores.for_each_token([&](int token, float logit, float score) {
-    broken |= !is_finite(logit);
-    if (score > own_best) own_best = score, own_token = token;
+  float own_best = LOWEST, zero = 0;  // times zero, only a NaN or an infinity leaves a trace
+  scores.for_each_four([&](int, float4 logits, float4 four) {
+    zero += dot(logits, make_float4(0, 0, 0, 0));
+    own_best = fmaxf(own_best, largest(four));
   });
-  if (__syncthreads_or(broken)) return NO_TOKEN;
+  if (__syncthreads_or(zero != 0)) return NO_TOKEN;
   if (o.forced >= 0) return o.forced;
-  Ranked best = block_reduce(ranked(own_best, own_token), Max(), Ranked(0));
-  float top = score_of(best);
+  float top = block_reduce(own_best, Max(), LOWEST);
   if (top == LOWEST) return NO_TOKEN;
-  if (o.temperature <= 0) return index_of(best);
+  if (o.temperature <= 0) {
+    scores.collect(top);
+    return scores.best([](int, float score) { return score; });
+  }
 
   float floor = o.min_p > 0 ? fminf(top + logf(o.min_p), top) : LOWEST;
   float least = o.top_k > 0 ? bound_for_top(o.top_k, own_best) : LOWEST;
-  scores.collect(o.top_p < 1 ? least : fmaxf(least, floor));  // top p needs the mass below the floor
+  scores.collect(o.top_p < 1 ? least
+                             : fmaxf(least, floor));  // top p needs the mass below the floor
   if (o.top_k > 0) least = scores.kth_best(o.top_k);
   if (o.top_p < 1) {
     auto mass = [&](float score) { return score >= least ? expf(score - top) : 0.f; };
@@ -159,16 +182,14 @@ INLINE int choose(Scores& scores, const Output& o) {
   least = fmaxf(least, floor);
 
   u32 stream = mix(mix(o.seed) + o.position);
-  Ranked drawn = 0;
-  scores.for_each_candidate([&](int token, float score) {
-    if (score >= least)
-      drawn = Max()(drawn, ranked((score - top) / o.temperature + gumbel(stream, token), token));
+  return scores.best([&](int token, float score) {
+    return score >= least ? (score - top) / o.temperature + gumbel(stream, token) : LOWEST;
   });
-  return index_of(block_reduce(drawn, Max(), Ranked(0)));
 }
 
 // Edits are made in the logits themselves and undone afterwards, for `report`.
-KERNEL __launch_bounds__(THREADS) sample(int* tokens, int* last_samples, Logits logits, const Step* step) {
+KERNEL __launch_bounds__(THREADS)
+    sample(int* tokens, int* last_samples, Logits logits, const Step* step) {
   if (blockIdx.x >= step->num_outputs) return wait_for_inputs();
   Output o = step->outputs[blockIdx.x];
   Scores scores(logits, o.mask >= 0 ? step->masks + o.mask * step->mask_words : nullptr);
@@ -196,7 +217,8 @@ KERNEL __launch_bounds__(THREADS) sample(int* tokens, int* last_samples, Logits 
   }
   if (o.num_logprobs < 0) return;
   __syncthreads();
-  for (int i = threadIdx.x; i < o.num_edits; i += THREADS) scores.values[edits[i].token] = edits[i].bias;
+  for (int i = threadIdx.x; i < o.num_edits; i += THREADS)
+    scores.values[edits[i].token] = edits[i].bias;
   if (edits_input) scores.values[input] = input_logit;
 }
 
@@ -206,8 +228,8 @@ struct Entry {
 };
 
 // Each output's row of `width` entries gets the chosen token, then the best ones in no order.
-KERNEL __launch_bounds__(THREADS) report(Entry* entries, int width, const int* tokens, Logits logits,
-                                         const Step* step) {
+KERNEL __launch_bounds__(THREADS)
+    report(Entry* entries, int width, const int* tokens, Logits logits, const Step* step) {
   __shared__ int written;
   wait_for_inputs();
   int wanted = step->outputs[blockIdx.x].num_logprobs, chosen = tokens[blockIdx.x];
@@ -216,9 +238,11 @@ KERNEL __launch_bounds__(THREADS) report(Entry* entries, int width, const int* t
   entries += (i64)blockIdx.x * width;
 
   float own_best = LOWEST, total = 0;
-  scores.for_each_token([&](int, float logit, float) { own_best = fmaxf(own_best, logit); });
+  scores.for_each_four([&](int, float4 v, float4) { own_best = fmaxf(own_best, largest(v)); });
   float top = block_reduce(own_best, Max(), LOWEST);
-  scores.for_each_token([&](int, float logit, float) { total += __expf(logit - top); });
+  scores.for_each_four([&](int, float4 v, float4) {
+    total += __expf(v.x - top) + __expf(v.y - top) + __expf(v.z - top) + __expf(v.w - top);
+  });
   float log_total = logf(block_reduce(total, Sum(), 0.f));
   auto entry = [&](int token) { return Entry{token, scores.values[token] - top - log_total}; };
   if (threadIdx.x == 0) entries[0] = entry(chosen), written = 0;

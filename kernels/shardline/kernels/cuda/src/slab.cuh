@@ -37,7 +37,9 @@ struct Two {
     if constexpr (BYTES == 1) bits.x = __ldg((const u16*)p);
   }
 
-  INLINE u32 operator[](int i) const { return !i ? bits.x : BYTES == 4 ? bits.y : bits.x >> 8 * BYTES % 32; }
+  INLINE u32 operator[](int i) const {
+    return !i ? bits.x : BYTES == 4 ? bits.y : bits.x >> 8 * BYTES % 32;
+  }
 
   static INLINE void store(u8* p, u32 first, u32 second) {
     for (int i = 0; i < BYTES; i++) p[i] = first >> 8 * i, p[BYTES + i] = second >> 8 * i;
@@ -54,7 +56,8 @@ struct Slab {
   // The unit of row g (half 0) or g + 8 (half 1).
   INLINE typename F::Unit unit(int half) const {
     typename F::Unit u;
-    UNROLL for (int i = 0; i < F::WORDS; i++) u.code[i] = words[half * F::WORDS + i];
+    UNROLL for (int i = 0; i < F::WORDS; i++)
+      u.code[i] = words[half * F::WORDS + i];
     u.scale = scales[half], u.header = headers[half];
     return u;
   }
@@ -81,10 +84,13 @@ struct Slab {
       *(uint4*)(p + 512 * i + 16 * lane) =
           make_uint4(word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3));
     if constexpr (F::WORDS % 2)
-      *(uint2*)(p + F::CODES - 256 + 8 * lane) = make_uint2(word(2 * F::WORDS - 2), word(2 * F::WORDS - 1));
-    Two<F::SCALE_BYTES>::store(p + F::CODES + 2 * F::SCALE_BYTES * lane, units[0].scale, units[1].scale);
+      *(uint2*)(p + F::CODES - 256 + 8 * lane) =
+          make_uint2(word(2 * F::WORDS - 2), word(2 * F::WORDS - 1));
+    Two<F::SCALE_BYTES>::store(p + F::CODES + 2 * F::SCALE_BYTES * lane, units[0].scale,
+                               units[1].scale);
     u8* header = row_tile + F::header_offset(slab) + 2 * F::HEADER_BYTES * (lane / 4);
-    if (slab % 2 == 0 && lane % 4 == 0) Two<F::HEADER_BYTES>::store(header, units[0].header, units[1].header);
+    if (slab % 2 == 0 && lane % 4 == 0)
+      Two<F::HEADER_BYTES>::store(header, units[0].header, units[1].header);
   }
 
   static INLINE void fetch_ahead(const u8* row_tile, u32 slab) {

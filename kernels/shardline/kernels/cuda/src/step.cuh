@@ -19,6 +19,12 @@ struct Sequence {
 // A piece of attention: `count` rows of one sequence against its keys from `begin` to `end` - 1.
 struct Span {
   int row, count, position, pages, begin, end;
+  int part;  // where the partial result of its first row goes
+};
+
+// The partial results that make up one row's attention.
+struct Parts {
+  int first, stride, count;
 };
 
 struct Output {
@@ -39,12 +45,12 @@ struct Step {
   Row* rows;
   const Sequence* sequences;
   const int* pages;
-  const Span* decode_spans;  // the sequences of one row, each cut along its keys
-  const int* first_spans;    // per such sequence, and one more: where its spans start
-  const Span* prefill_spans;  // the longer sequences, each cut along its rows
+  const Span* decode_spans;   // the sequences of one row, each cut along its keys
+  const Span* prefill_spans;  // the longer ones, cut along their rows, and in a small step keys too
+  const Parts* parts;         // of the first `num_merged` rows; the others are written whole
   const Output* outputs;
   Edit* edits;
   const u32* masks;
-  i64 num_rows, num_sequences, num_decodes, num_decode_spans, num_prefill_spans, num_outputs;
+  i64 num_rows, num_sequences, num_merged, num_decode_spans, num_prefill_spans, num_outputs;
   i64 mask_words;
 };

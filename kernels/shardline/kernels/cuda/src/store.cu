@@ -63,10 +63,10 @@ INLINE void cache(Rows<WIDTH> rows, int token, const float* head) {
 // blockIdx.x is the row. Warps count through the query heads, then the key heads, then the value
 // heads. When LATENT, a head is [q or k | its turned part], and the turned parts come in `q_turned`
 // and `v`.
-KERNEL __launch_bounds__(32 * WARPS) store(u16* queries, Pool pool, Floats q, Floats q_turned,
-                                           Floats k, Floats v, const float* q_gain,
-                                           const float* k_gain, float epsilon, Rope rope,
-                                           float magnitude, int heads, const Step* step) {
+KERNEL __launch_bounds__(32 * WARPS)
+    store(u16* queries, Pool pool, Floats q, Floats q_turned, Floats k, Floats v,
+          const float* q_gain, const float* k_gain, float epsilon, Rope rope, float magnitude,
+          int heads, const Step* step) {
   __shared__ __align__(16) float held[WARPS][KEY_WIDTH];
   let_next_kernel_start();
   int row = blockIdx.x, index = blockIdx.y * WARPS + warp_id(), kv_heads = pool.heads;

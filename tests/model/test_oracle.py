@@ -1,0 +1,63 @@
+"""Agreement with llama.cpp far past the conformance set's 96 positions."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Q
+
+from shardline.kernels.cpu.backend import CpuBackend
+from shardline.model.rope import RopeOverride
+from tests.support.models import TINY, write_model
+from tests.support.oracle import llama_server, next_logprobs
+from tests.support.steps import Pipeline, divergence
+
+LIMIT = 0.02
+LENGTH, SCORED = 2100, 16
+TOKENS = np.random.default_rng(0).integers(0, 256, LENGTH)
+YARN_FLAGS = "--rope-scaling", "yarn", "--rope-scale", "4", "--yarn-orig-ctx", "1024"
+
+
+def ours(path, rope=None):
+    def make(limits, hidden):
+        return CpuBackend(limits, hidden, threads=1)
+
+    pipeline = Pipeline(path, make, rope=rope, step_tokens=512, context=4096)
+    chunks = [512] * 4 + [LENGTH - 2048 - SCORED] + [1] * SCORED
+    return pipeline.logprobs(TOKENS, chunks)[1][-SCORED:]
+
+
+def theirs(folder, path, *flags):
+    with llama_server(folder, path, "-c", "4096", "-np", "1", "-fa", "off", *flags) as http:
+        ends = range(LENGTH - SCORED + 1, LENGTH + 1)
+        return np.array([next_logprobs(http, TOKENS[:end], 512) for end in ends])
+
+
+@pytest.mark.parametrize("architecture", TINY)
+def test_each_family_with_and_without_yarn(shared, llama_cpp, architecture, record_property):
+    path = shared / "conformance" / "models" / f"{architecture}-f16.gguf"
+    plain, stretched = theirs(llama_cpp, path), theirs(llama_cpp, path, *YARN_FLAGS)
+    yarn = RopeOverride("yarn", 4.0, original_context=1024)
+    errors = [
+        np.median(divergence(plain, ours(path))),
+        np.median(divergence(stretched, ours(path, yarn))),
+    ]
+    record_property("kl", errors)
+    assert max(errors) <= LIMIT
+    assert np.median(divergence(stretched, plain)) > 10 * errors[1]  # so YaRN cannot go unnoticed
+
+
+@pytest.mark.parametrize(
+    ("architecture", "scaling"),
+    [
+        ("qwen3", {"type": "yarn"}),
+        ("llama", {"type": "linear"}),
+        ("deepseek2", {"type": "yarn", "yarn_log_multiplier": 0.1}),
+    ],
+)
+def test_scaling_from_metadata(llama_cpp, architecture, scaling, tmp_path):
+    scaling = scaling | {"factor": 4.0, "original_context_length": 1024}
+    metadata = {f"{architecture}.rope.scaling.{key}": value for key, value in scaling.items()}
+    path = write_model(tmp_path / "m.gguf", architecture, kind=Q.F16, layers=1, metadata=metadata)
+    expected = theirs(llama_cpp, path)
+    error = np.median(divergence(expected, ours(path)))
+    assert error <= LIMIT
+    assert np.median(divergence(expected, ours(path, RopeOverride("none")))) > 10 * error
