@@ -41,7 +41,7 @@ CHAT = {
     "tools": [{"type": "function", "function": {"name": "search"}}],
     "stop": ["###", "\nUser:"],
 }
-ROUTES = {"/v1/completions": IDS, "/v1/chat/completions": CHAT}
+ROUTES: dict[str, dict[str, Any]] = {"/v1/completions": IDS, "/v1/chat/completions": CHAT}
 
 
 class InstantFleet:
