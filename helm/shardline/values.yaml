@@ -1,0 +1,94 @@
+# Each pool runs REPOSITORY:TAG-VARIANT, such as shardline:0.1.0-cuda12.
+image:
+  repository: shardline
+  tag: ""  # default: the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # names of Secrets
+
+model:
+  # USER/REPO[:QUANT] on the Hugging Face hub. It is not used if there is a volume.
+  hub: HuggingFaceTB/SmolLM2-135M-Instruct
+  # A volume source that holds the model, such as {persistentVolumeClaim: {claimName: models}}.
+  volume: {}
+  # The GGUF file in the volume, or an exact file in the repository.
+  file: ""
+
+# A volume source for downloaded models and compiled kernels. The default is an emptyDir, with which
+# each new pod downloads the model again. Pods may share a ReadWriteMany claim.
+cache:
+  volume: {}
+
+# An upgrade keeps the Secret's keys and tokens unless it gives new ones.
+auth:
+  requireApiKey: true
+  apiKey: ""  # one, or several with commas between; default: a random one
+  hubToken: ""
+  # A Secret of your own instead, with the keys api-key, hub-token (optional) and ray-token (for
+  # pools with several nodes). Use it with Argo CD, which cannot read the last release's Secret.
+  existingSecret: ""
+
+# Flags of `shardline serve`, and variables, for every pool.
+args: []
+env: []
+
+# Servers, by name. One Service covers them all. With none, there is one CPU server.
+pools: {}
+#  NAME:
+#    replicas: 1        # servers
+#    nodes: 1           # pods that each server's pipeline may span
+#    gpus: 0            # in each pod
+#    variant: cuda12    # the image: cpu (the default without GPUs), cuda12, cuda13 or jetson
+#    args: []           # these two follow the top-level ones, and so win
+#    env: []
+#    resources: {}      # of each pod, apart from GPUs
+#    nodeSelector: {}
+#    tolerations: []
+#    affinity: {}
+#    runtimeClassName: ""
+#    # For nodes: 1. By default a new CPU pod starts before an old one stops, and a new GPU pod after.
+#    strategy: {}
+#    # For nodes: 1. Grows the pool from `replicas`, and needs a custom-metrics adapter.
+#    autoscaling: {maxReplicas: 8, queuedPerPod: 4}
+
+startupSeconds: 3600  # to download and load the model
+drainSeconds: 120  # for running requests, once a pod is told to stop
+sharedMemory: 1Gi  # /dev/shm, for Ray and NCCL
+
+podAnnotations: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+
+disruptionBudget:
+  maxUnavailable: 1  # pods of each pool
+
+networkPolicy:
+  enabled: true
+
+service:
+  type: ClusterIP
+  port: 8080
+  annotations: {}
+  sessionAffinity: None  # ClientIP keeps each client on one pod, where there is no Ingress
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  # Requests that agree in all of these go to the same pod. With [], they are spread evenly.
+  affinityHeaders: [X-Conversation-Id, Authorization, X-Api-Key]
+  annotations: {}
+
+monitoring:
+  serviceMonitor: false  # these two need the Prometheus Operator
+  alerts: false
+  dashboards: false  # ConfigMaps for Grafana's sidecar
+  labels: {}  # on all three, for the selectors of Prometheus and Grafana
+  # Let /metrics answer without the API key, also through the Ingress.
+  publicMetrics: false
