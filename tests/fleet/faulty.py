@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from shardline.engine.cluster import site
 from shardline.kernels.cpu.backend import CpuBackend
-from shardline.worker.devices.gpus import Gpu
+from shardline.worker.devices.gpus import Gpu, visible_gpus
 from shardline.worker.devices.inventory import take_inventory
 from shardline.worker.stage import Stage
 
@@ -26,7 +26,8 @@ POISON = 300
 def fake_inventory(with_gpus):
     count = int(os.environ.get("GPUS", 0)) * with_gpus
     gpus = [Gpu(i, "Fake", f"GPU-{i}", (9, 0), 1 << 34, 1 << 34) for i in range(count)]
-    return replace(take_inventory(False), gpus=tuple(gpus))
+    visible = visible_gpus(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return replace(take_inventory(False), gpus=tuple(visible))
 
 
 class FakeProbe(site.Probe):

@@ -1,9 +1,32 @@
+import secrets
 import sys
 import tempfile
 
 import pytest
 
-from tests.support.server import SHARDLINE, Program
+from tests.fleet import faulty
+from tests.fleet.client import complete
+from tests.support.server import SHARDLINE, Program, Server, wait_for
+
+# A cluster that is not ours: it hands out Ray's own `GPU` resource.
+USERS_RAY = """
+import sys, time
+from shardline.engine.cluster.quiet import LOOPBACK, OBJECT_STORE_BYTES, quiet_ray
+quiet_ray(LOOPBACK)
+import ray
+context = ray.init(
+    "local", _node_ip_address=LOOPBACK, include_dashboard=False, num_cpus=0, num_gpus=2,
+    resources={"TPU": 0}, object_store_memory=OBJECT_STORE_BYTES, _temp_dir=sys.argv[1],
+)
+class Tenant:
+    def card(self):
+        return ray.get_gpu_ids()[0]
+tenant = ray.remote(num_cpus=0, num_gpus=1)(Tenant).remote()
+print("head", context.address_info["gcs_address"], "tenant", ray.get(tenant.card.remote()))
+while True:
+    print("free", ray.available_resources().get("GPU", 0), flush=True)
+    time.sleep(0.5)
+"""
 
 
 @pytest.mark.timeout(600)
@@ -13,6 +36,21 @@ def test_two_nodes_in_separate_networks(tmp_path):
         scenario = (sys.executable, "-m", "tests.fleet.two_nodes", tmp_path)
         with Program(*alone, *scenario, env={"RAY_TMPDIR": short}) as run:
             assert run.process.wait(580) == 0
+
+
+def test_a_users_cluster_hands_out_its_own_gpus(model):
+    env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16), "GPUS": "2"}
+    with (
+        tempfile.TemporaryDirectory() as short,
+        Program(sys.executable, "-c", USERS_RAY, short, env=env) as ray,
+    ):
+        address, taken = ray.wait_for_log(r"head (\S+) tenant (\d)").groups()
+        flags = ("-m", model, "-dev", "gpu", "--ray-address", address)
+        with Server(*flags, env=env, command=faulty.COMMAND) as server:
+            assert server.replicas()[0]["stages"][0]["device"] == f"CUDA{1 - int(taken)}"
+            assert complete(server, [1], 2).status_code == 200
+            assert ray.log.endswith("free 0\n")
+        wait_for(lambda: ray.log.endswith("free 1.0\n"), "the card to be given back")
 
 
 def test_a_node_needs_a_token():

@@ -34,13 +34,10 @@ def main(folder, stack):
     space = stack.enter_context(Program("unshare", "-nm", "sh", "-c", "echo made; exec sleep 999"))
     space.wait_for_log("made")
     inside = f"nsenter -n -m --wd=. -t {space.process.pid}"
-    shell(
-        f"ip link set lo up && ip link add wire0 type veth peer name wire1 netns {space.process.pid}"
-    )
-    shell(f"ip address add {FIRST}/24 dev wire0 && ip link set wire0 up")
-    shell(
-        f"{inside} sh -c 'ip link set lo up; ip address add {SECOND}/24 dev wire1; ip link set wire1 up'"
-    )
+    shell(f"ip link add wire0 type veth peer name wire1 netns {space.process.pid}")
+    for where, ip, wire in (("", FIRST, "wire0"), (inside, SECOND, "wire1")):
+        for command in (f"address add {ip}/24 dev {wire}", f"link set {wire} up", "link set lo up"):
+            shell(f"{where} ip {command}")
 
     def serve(devices, **options):
         flags = ("-m", model, "-dev", devices, "--ray-address", HEAD, "-c", "1024", "--nodes", "2")

@@ -23,6 +23,7 @@ from shardline.gateway.fleet.errors import FleetError
 from shardline.gateway.fleet.fleet import Fleet
 from shardline.gateway.fleet.settings import FleetSettings
 from shardline.gateway.fleet.tasks import first, together
+from shardline.gateway.fleet.turnstile import Turnstile
 from shardline.gateway.http.app import create_app
 from shardline.gateway.http.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
@@ -69,7 +70,7 @@ def serve(
         cluster = Cluster(settings.ray_address)
         fleet = Fleet(settings, Model(checkpoint.path.absolute(), vocabulary), cluster)
         config = uvicorn.Config(
-            create_app(api, checkpoint, text, fleet),
+            Turnstile(create_app(api, checkpoint, text, fleet)),
             access_log=False,
             log_config=None,
             server_header=False,

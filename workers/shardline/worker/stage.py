@@ -25,6 +25,8 @@ from shardline.worker.wire import Step
 if TYPE_CHECKING:
     from shardline.worker.nccl import NcclLink
 
+_CPU_NICENESS = 5
+
 
 @dataclass(frozen=True)
 class StageSpec:
@@ -132,6 +134,9 @@ class Stage:
         if self._spec.device == "CPU":
             from shardline.kernels.cpu.backend import CpuBackend
 
+            # For this thread and the pool that it starts. They fill every core, and the gateway
+            # and engine must get in between.
+            os.nice(_CPU_NICENESS)
             return CpuBackend(self._spec.limits, self._hidden, self._spec.threads)
         from shardline.kernels.cuda.backend import CudaBackend
 

@@ -133,7 +133,8 @@ class Cluster:
                 "_temp_dir": self._folder.name,
             }
         else:
-            os.environ.setdefault("RAY_AUTH_MODE", "token" if has_token() else "disabled")
+            if has_token():
+                os.environ.setdefault("RAY_AUTH_MODE", "token")
             options = {"address": self.address}
         quiet_ray(node_ip)
         import ray

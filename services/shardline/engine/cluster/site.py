@@ -49,7 +49,7 @@ class _NotYet(Exception):
 class Site:
     def __init__(self, cluster: Cluster, checkpoint: Checkpoint | None, with_gpus: bool) -> None:
         self._cluster = cluster
-        self._model = checkpoint and (checkpoint.path.absolute(), checkpoint.fingerprint)
+        self._model = (checkpoint.path.absolute(), checkpoint.fingerprint) if checkpoint else None
         self._with_gpus = with_gpus
         self._stages: list[StagePlan] = []  # of all replicas
         self._reserved: dict[tuple[str | None, str], Actor] = {}  # by node and device
@@ -142,7 +142,7 @@ class Site:
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 inventory: Inventory = await probe.call("inventory", self._with_gpus)
-                problem = self._model and await probe.call("check_model", *self._model)
+                problem = await probe.call("check_model", *self._model) if self._model else None
                 held = await self._reserve(node, inventory.gpus)
         finally:
             await probe.kill()

@@ -1,6 +1,7 @@
 """Continuous batching: each step's token budget goes to decodes first, then to prompts, by age."""
 
 from collections import OrderedDict, deque
+from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -17,6 +18,7 @@ from shardline.worker.wire import Step, StepResult
 Finish = Literal["stop", "length", "error"]
 
 _NO_TOKEN_ERROR = "The model's logits were not finite, or the request allowed no token."
+_LOOKAHEAD = 32  # waiting sequences that one admission looks at
 _STEPS_PER_STAGE = 4  # over which a pipeline spreads the prompts at hand
 _SMALLEST_SHARE = 64  # prompt tokens; a smaller step would cost about as much
 
@@ -197,7 +199,7 @@ class Scheduler:
     def _admit_next(self, begun: set[bytes], now: float) -> Sequence | None:
         if not self._cache.has_free_slot:
             return None
-        for sequence in self._waiting.values():
+        for sequence in islice(self._waiting.values(), _LOOKAHEAD):
             # One step from now, it can share the pages that this step computes.
             if begun and self._cache.next_key(sequence) in begun:
                 continue
