@@ -3,6 +3,7 @@
 import ctypes
 import sysconfig
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -56,17 +57,16 @@ def models(tmp_path_factory):
 
 
 def paths_through_the_source(models, target):
-    """One module for each setting of each file's switches."""
+    """Modules that between them have every file, and each of its switches both on and off."""
     chosen = {}
-    for path in models:
-        for kv_type in ("f16", "q8_0"):
-            for launch in launches_of(path, target, kv_type):
-                assert launch.shared_bytes <= target.shared_bytes
-                macros = dict(launch.module.macros)
-                switches = [(name, macros[name]) for name in sorted(SWITCHES & macros.keys())]
-                key = launch.module.file, *switches, macros.get("TOKENS") == "8"
-                chosen.setdefault(key, launch.module)
-    return list(chosen.values())
+    for path, kv_type in product(models, ("f16", "q8_0")):
+        for launch in launches_of(path, target, kv_type):
+            assert launch.shared_bytes <= target.shared_bytes
+            file, macros = launch.module.file, dict(launch.module.macros)
+            chosen.setdefault((file, macros.get("TOKENS")), launch.module)
+            for name in SWITCHES & macros.keys():
+                chosen.setdefault((file, name, macros[name]), launch.module)
+    return list(dict.fromkeys(chosen.values()))
 
 
 def nvrtc(major):

@@ -28,10 +28,11 @@ INLINE u32 second2(u32 a) { return (a >> 16) * 0x10001; }
 INLINE float fast_exp2(float x) { return exp2f(x); }
 
 INLINE u32 pick_bytes(u32 a, u32 b, u32 picks) {
-  if (picks & 0x8888) abort();  // that would replicate a sign
   u32 result = 0;
-  for (int i = 0; i < 4; i++)
-    result |= (((uint64_t)b << 32 | a) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+  for (int i = 0; i < 4; i++, picks >>= 4) {
+    u8 byte = ((uint64_t)b << 32 | a) >> 8 * (picks & 7);
+    result |= (u32)(picks & 8 ? byte / 128 * 255 : byte) << 8 * i;
+  }
   return result;
 }
 

@@ -84,15 +84,14 @@ def _strings(texts: Iterable[str]) -> "ctypes.Array[ctypes.c_char_p]":
 def _codebooks() -> str:
     """The `gguf` package's tables, as bytes packed into words."""
 
-    def words(values: object) -> str:
-        return ", ".join(f"{w}u" for w in np.asarray(values, np.uint8).ravel().view(np.uint32))
+    def array(name: str, values: object) -> str:
+        words = ", ".join(f"{w}u" for w in np.asarray(values, np.uint8).ravel().view(np.uint32))
+        return f"__device__ __align__(16) u32 {name}[] = {{{words}}};\n"
 
-    lines = ["#pragma once", '#include "ptx.cuh"']
+    text = '#pragma once\n#include "ptx.cuh"\n'
     for table in (quants.IQ4_NL, quants.MXFP4):
-        biased = np.array(table.kvalues) + 128
-        lines.append(f"#define {table.__name__}_VALUES make_uint4({words(biased)})")
+        text += array(f"{table.__name__}_SIZES", np.abs(table.kvalues))
     for book in (quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S, quants.IQ3_XXS, quants.IQ3_S):
         book.init_grid()  # type: ignore[no-untyped-call]
-        array = f"static __device__ __align__(8) const u32 {book.__name__}_GRID[]"
-        lines.append(f"{array} = {{{words(book.grid)}}};")
-    return "\n".join(lines) + "\n"
+        text += array(f"{book.__name__}_GRID", book.grid)
+    return text

@@ -64,14 +64,18 @@ INLINE uint4 affine(uint2 bytes, u32 line) {
   return make_uint4(two(bytes.x, 0), two(bytes.x, 1), two(bytes.y, 0), two(bytes.y, 1));
 }
 
-// Eight nibbles as bytes of a 16-entry table that lives in registers.
-INLINE uint2 look_up(u32 nibbles, uint4 table) {
-  u32 places = nibbles & 0x77777777, sides = nibbles >> 1 & 0x44444444 | 0x32103210;
-  auto four = [&](u32 place, u32 side) {
-    return pick_bytes(pick_bytes(table.x, table.y, place), pick_bytes(table.z, table.w, place),
-                      side);
+// Eight nibbles as 128 + their entries in a table of 16. `table` has the
+// entries' magnitudes, all below 128; its first eight have the sign FIRST, and the rest the other.
+// A pick with its fourth bit set gives zero, so each nibble finds an entry in just one half.
+template <int FIRST>
+INLINE uint2 look_up(u32 nibbles, const u32* table) {
+  uint4 sizes = __ldg((const uint4*)table);  // a constant would be moved to a register at each use
+  auto four = [&](u32 picks) {
+    u32 first = pick_bytes(sizes.x, sizes.y, picks);
+    u32 second = pick_bytes(sizes.z, sizes.w, picks ^ 0x8888);
+    return FIRST > 0 ? 0x80808080 + first - second : 0x80808080 + second - first;
   };
-  return make_uint2(four(places, sides), four(places >> 16, sides >> 16));
+  return make_uint2(four(nibbles), four(nibbles >> 16));
 }
 
 // Negate value j of eight where bit j of `signs` is set.

@@ -174,7 +174,7 @@ struct Q6_K : Format<6, 2, 2> {
   }
 };
 
-// Nibbles that index a table of 16 values, which `codebooks.cuh` holds plus 128.
+// Nibbles that index a table of 16 values.
 
 INLINE void pack_nibbles(u32* words, const u8* bytes) {
   UNROLL for (int j = 0; j < 32; j++)
@@ -187,7 +187,7 @@ struct IQ4_NL : Format<4, 2, 0> {
     pack_nibbles(u.code, block + 2);
   }
   static INLINE uint4 decode(const Unit& u, int i) {
-    return scaled(look_up(u.code[i], IQ4_NL_VALUES), 128, first2(u.scale));
+    return scaled(look_up<-1>(u.code[i], IQ4_NL_SIZES), 128, first2(u.scale));
   }
 };
 
@@ -198,7 +198,7 @@ struct IQ4_XS : Format<4, 1, 2> {
     pack_nibbles(u.code, block + 8 + 16 * n);
   }
   static INLINE uint4 decode(const Unit& u, int i) {
-    return scaled(look_up(u.code[i], IQ4_NL_VALUES), 128,
+    return scaled(look_up<-1>(u.code[i], IQ4_NL_SIZES), 128,
                   scale_of_sixteen(u.scale, 32, u.header, 0));
   }
 };
@@ -210,7 +210,7 @@ struct MXFP4 : Format<4, 1, 0> {
   }
   static INLINE uint4 decode(const Unit& u, int i) {
     float scale = 0.5f * __uint_as_float((u.scale & 255) << 23);
-    return scaled(look_up(u.code[i], MXFP4_VALUES), 128, to_half2(scale, scale));
+    return scaled(look_up<1>(u.code[i], MXFP4_SIZES), 128, to_half2(scale, scale));
   }
 };
 

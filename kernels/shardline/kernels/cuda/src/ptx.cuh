@@ -69,7 +69,8 @@ INLINE u32 second2(u32 a) {
   return r;
 }
 
-// Byte i of the result is the byte of b:a that nibble i of `picks` names, from 0 to 7.
+// Byte i of the result is the byte of b:a that nibble i of `picks` names, from 0 to 7. If the
+// nibble's fourth bit is set, it is that byte's top bit, eight times.
 INLINE u32 pick_bytes(u32 a, u32 b, u32 picks) {
   u32 r;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(picks));
