@@ -138,3 +138,15 @@ def test_a_grammar_that_fails_ends_its_own_request(single):
     broken, sound = single.run(Request([1], 5, constraint=lark("start: missing")), Request([1], 5))
     assert (broken.finish, sound.finish) == ("error", "length")
     assert "missing" in broken.error
+
+
+def test_logits_that_are_not_finite_fail_one_request_and_taint_no_other(tmp_path):
+    def spoil(tensors):
+        tensors["token_embd.weight"][2][300] = 0xFF  # NaN in every float type
+
+    with running(write_model(tmp_path / "nan.gguf", kind=Q.F16, edit=spoil), pages=8) as rig:
+        sound = Request(text(20), 20, GREEDY, cache_prompt=False)
+        (before,) = rig.run(sound)
+        spoiled, beside = rig.run(Request([*text(40), 300, *text(20)], 5), sound)
+        assert (spoiled.finish, spoiled.tokens) == ("error", [])
+        assert beside.tokens == rig.run(sound)[0].tokens == before.tokens  # on the same pages

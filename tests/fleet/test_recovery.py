@@ -1,13 +1,16 @@
 """Workers of a real server are killed and frozen under its streams."""
 
+import http.client
+import json
 import os
 import signal
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from tests.fleet import faulty
-from tests.fleet.client import SPELLING, Reader, complete, metric, pids, wait_for_replacement
+from tests.fleet.client import SPELLING, Reader, body, complete, metric, pids, wait_for_replacement
 from tests.support.server import Server, is_alive, wait_for
 
 PROMPT = list(range(1, 200))
@@ -43,6 +46,23 @@ def test_a_stream_outlives_a_worker(pipeline, blow, victim, phase):
     reader.assert_spelled()
     wait_for_replacement(pipeline, before, victim)
     wait_for(lambda: not is_alive(process), "the old process to end")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_clients_that_leave_free_their_pages(pipeline, stream):
+    pipeline.wait_all_ready()
+    with ExitStack() as connections:
+        # Two decode, two are in their prefill, and two are queued.
+        for prompt in ([1], [2], [3] * 2000, [4] * 2000, [5], [6]):
+            connection = http.client.HTTPConnection("127.0.0.1", pipeline.port)
+            connections.callback(connection.close)
+            connection.request("POST", "/completion", json.dumps(body(prompt, 2000, stream=stream)))
+        wait_for(lambda: metric(pipeline, "llamacpp:requests_deferred") >= 2, "a queue")
+        assert metric(pipeline, "llamacpp:kv_cache_tokens") > 0
+        made = metric(pipeline, "llamacpp:tokens_predicted_total")
+    gauges = ("kv_cache_tokens", "requests_processing", "requests_deferred")
+    wait_for(lambda: not any(metric(pipeline, f"llamacpp:{name}") for name in gauges), "calm")
+    assert metric(pipeline, "llamacpp:tokens_predicted_total") < made + 500
 
 
 def test_a_request_that_kills_workers_fails_alone(pipeline):

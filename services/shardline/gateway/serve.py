@@ -117,7 +117,6 @@ async def _live(
     try:
         await first([work(), until_told()])
     except (FleetError, ClusterError) as error:
-        log.debug("The cause:", exc_info=True)
         log.error("%s", error)
         return 1
     finally:

@@ -95,6 +95,7 @@ class Dispatcher:
         self._held.clear()
         self._suspects.clear()
         for stream in list(self._streams):
+            stream.abandoned = True
             self._fail(stream, error)
 
     def _hold(self, stream: Stream) -> None:

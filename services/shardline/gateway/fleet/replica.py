@@ -74,6 +74,7 @@ class Replica:
             await self.crew.replan(await site.rehouse(self.crew.plan.stages))
 
     async def _recover(self, failure: Failure) -> None:
+        log.debug("A failure in detail:", exc_info=failure)
         starting = self.state != "ready"
         if starting and failure.hang and await self.crew.unscale_queues():
             log.warning("%s. Starting again with launch queues at 1x.", failure)
