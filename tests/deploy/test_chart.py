@@ -1,0 +1,180 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+import random
+import tomllib
+
+import pytest
+import yaml
+
+from shardline.gateway.cli import flags
+from shardline.gateway.cli.parser import parse
+from tests.deploy.tools import CHART, ROOT, Refused, run
+
+
+def render(example=None, **values):
+    files = ["--values", CHART / "examples" / f"{example}.yaml"] if example else []
+    command = ("template", "llm", CHART, "--namespace=ai", "--kube-version=1.30.0", *files)
+    return list(yaml.safe_load_all(run("helm", *command, "--values=-", input=json.dumps(values))))
+
+
+def specs(objects, *kinds):
+    return [each["spec"] for each in objects if each["kind"] in kinds]
+
+
+def pods(objects):
+    return [spec["template"]["spec"] for spec in specs(objects, "Deployment", "StatefulSet")]
+
+
+def containers(pod):
+    return pod.get("initContainers", []) + pod["containers"]
+
+
+def variables(container):
+    return {each["name"]: each.get("value") for each in container["env"]}
+
+
+@pytest.mark.parametrize("example", [None, *sorted(p.stem for p in CHART.glob("examples/*"))])
+def test_every_container_has_valid_flags_and_only_the_gpus_that_it_asks_for(example):
+    for pod in pods(render(example)):
+        has_gpus = False
+        for container in containers(pod):
+            gpus = container["resources"].get("limits", {}).get("nvidia.com/gpu")
+            has_gpus |= bool(gpus)
+            assert variables(container).get("NVIDIA_VISIBLE_DEVICES") == (None if gpus else "void")
+            command, *arguments = container["args"]
+            options = parse({"serve": flags.SERVE, "node": flags.NODE}[command], arguments, {})
+            if command == "serve":
+                assert ("--device=gpu" if has_gpus else "--device=none") in arguments
+                assert options["port"] == container["ports"][0]["containerPort"]
+            assert container["image"].endswith("-cpu") != has_gpus
+        assert has_gpus == (example not in (None, "cpu"))
+
+
+def test_the_drain_fits_the_grace_period():
+    head, member = pods(render("multi-node", drainSeconds=900))
+    notice, stay = (
+        pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"] for pod in (head, member)
+    )
+    assert "--drain-timeout=900" in head["containers"][0]["args"]
+    assert notice + 900 <= stay < member["terminationGracePeriodSeconds"]
+    assert notice + 900 < head["terminationGracePeriodSeconds"]
+
+
+def test_each_pool_has_its_own_settings():
+    shared, own = ({"name": "A", "value": value} for value in ("shared", "own"))
+    h100, l4 = pods(render("production", env=[shared], pools={"l4": {"env": [own]}}))
+    assert [pod.get("runtimeClassName") for pod in (h100, l4)] == [None, "nvidia"]
+    assert l4["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-L4"}
+    assert l4["tolerations"][0]["key"] == "nvidia.com/gpu"
+    [big], [small] = h100["containers"], l4["containers"]
+    assert (big["image"], small["image"]) == ("shardline:0.1.0-cuda13", "shardline:0.1.0-cuda12")
+    assert small["resources"]["limits"] == {"nvidia.com/gpu": 2}
+    assert small["args"][: len(big["args"]) + 2] == [*big["args"], "--parallel", "16"]
+    assert (big["env"][-1], small["env"]) == (shared, [*big["env"][:-1], own])
+
+
+def test_arguments_stay_as_they_were_written():
+    pieces = [*"\"'\\\n\t #:-,[]&*!%<é語", "{{ x }}", "$(HF_TOKEN)", "$$", "null", "007", "---"]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(6))) for _ in range(200)]
+    [pod] = pods(render(args=[1048576, 0.5, *texts]))
+    escaped = [text.replace("$", "$$") for text in texts]  # which the kubelet undoes
+    assert pod["containers"][0]["args"][-202:] == ["1048576", "0.5", *escaped]
+
+
+def test_zero_replicas_are_not_taken_for_the_default():
+    [deployment] = specs(render(pools={"off": {"replicas": 0}}), "Deployment")
+    assert deployment["replicas"] == 0
+
+
+def test_an_existing_secret_is_used_and_renders_the_same_every_time():
+    objects = render("production", auth={"existingSecret": "mine"})
+    assert objects == render("production", auth={"existingSecret": "mine"})
+    assert "Secret" not in {each["kind"] for each in objects}
+    key = {"name": "mine", "key": "api-key"}
+    assert pods(objects)[0]["containers"][0]["env"][0]["valueFrom"]["secretKeyRef"] == key
+    assert (
+        specs(objects, "ServiceMonitor")[0]["endpoints"][0]["authorization"]["credentials"] == key
+    )
+
+
+def test_keys_can_be_left_out_for_metrics_or_for_all():
+    public = render("production", monitoring={"publicMetrics": True})
+    assert "--public-metrics" in pods(public)[0]["containers"][0]["args"]
+    keyless = render("production", auth={"requireApiKey": False})
+    assert "LLAMA_API_KEY" not in variables(pods(keyless)[0]["containers"][0])
+    for objects in (public, keyless):
+        assert "authorization" not in specs(objects, "ServiceMonitor")[0]["endpoints"][0]
+
+
+def test_the_ingress_streams_and_keeps_conversations_on_their_pod():
+    def annotations(**ingress):
+        [found] = [
+            each for each in render("production", ingress=ingress) if each["kind"] == "Ingress"
+        ]
+        return {k.partition("/")[2]: v for k, v in found["metadata"]["annotations"].items()}
+
+    usual = annotations()
+    assert usual["proxy-buffering"] == "off"
+    assert usual["upstream-hash-by"] == "$http_x_conversation_id$http_authorization$http_x_api_key"
+    assert "upstream-hash-by" not in annotations(affinityHeaders=[])
+    longer = {"nginx.ingress.kubernetes.io/proxy-read-timeout": "7200"}
+    assert annotations(annotations=longer) == usual | {"proxy-read-timeout": "7200"}
+
+
+def test_monitoring_holds_the_plain_files_and_watches_this_release_alone(tmp_path):
+    objects = render("production")
+    dashboards = [each["data"] for each in objects if each["kind"] == "ConfigMap"]
+    files = sorted(CHART.glob("dashboards/*"))
+    assert dashboards == [{f"shardline-{path.name}": path.read_text()} for path in files]
+
+    [rules] = specs(objects, "PrometheusRule")
+    (tmp_path / "rules.yaml").write_text(yaml.dump(rules))
+    run("promtool", "check", "rules", tmp_path / "rules.yaml")
+    for rule in rules["groups"][0]["rules"]:
+        assert rule["expr"].count("{") == rule["expr"].count('{job="llm-shardline", namespace="ai"')
+
+    [monitor] = specs(objects, "ServiceMonitor")
+    [service] = [each["metadata"] for each in objects if each["kind"] == "Service"]
+    assert monitor["selector"]["matchLabels"].items() <= service["labels"].items()
+    assert service["name"] == "llm-shardline"  # which the operator takes as the job's name
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"pool": {}}, "'pool' not allowed"),
+        ({"model": {"repo": "a/b"}}, "'repo' not allowed"),
+        ({"pools": {"a": {"gpu": 1}}}, "'gpu' not allowed"),
+        ({"pools": {"a": {"resources": {"limit": {}}}}}, "'limit' not allowed"),
+        ({"pools": {"a": {"resources": {"limits": {"memroy": "1Gi"}}}}}, "memroy"),
+        ({"pools": {"a": {"tolerations": [{"efect": "NoSchedule"}]}}}, "'efect' not allowed"),
+        ({"pools": {"a": {"variant": "cuda"}}}, "variant"),
+        ({"pools": {"a": {"gpus": 0.5}}}, "gpus"),
+        ({"pools": {"Big_One": {}}}, "Big_One"),
+        ({"cache": {"volume": {"claimName": {}}}}, "claimName"),
+        ({"auth": {"apiKey": ","}}, "apiKey"),
+        ({"model": {"hub": ""}}, "Set model.hub or model.volume"),
+        ({"model": {"volume": {"csi": {}}}}, "needs model.file"),
+        ({"ingress": {"enabled": True}}, "needs ingress.host"),
+        ({"pools": {"a": {"gpus": 1, "variant": "cpu"}}}, "variant cpu cannot use"),
+        ({"pools": {"a": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}}, "pools.a.gpus"),
+        ({"pools": {"a": {"nodes": 2, "autoscaling": {"maxReplicas": 2}}}}, "several nodes"),
+        ({"pools": {"a": {"replicas": 3, "autoscaling": {"maxReplicas": 2}}}}, "1 to maxReplicas"),
+        ({"pools": {"a" * 32: {}}}, "longer than 45"),
+        ({"args": ["--port=9000"]}, "sets --port itself"),
+        ({"pools": {"a": {"args": ["--drain_timeout", 5]}}}, "use drainSeconds"),
+        ({"env": [{"name": "LLAMA_API_KEY", "value": "k"}]}, "use auth.apiKey"),
+        ({"auth": {"apiKey": "a,b"}, "monitoring": {"serviceMonitor": True}}, "publicMetrics"),
+    ],
+)
+def test_a_mistake_is_named(values, message):
+    with pytest.raises(Refused, match=message):
+        render(**values)
+
+
+def test_the_chart_is_sound_and_of_this_version():
+    run("helm", "lint", "--strict", CHART)
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
