@@ -1,9 +1,9 @@
 // The thread pool, and the loop that runs a recorded list of calls.
 //
 // The caller of `parallel` leads: it posts a job, takes tasks like any helper, and waits only for
-// tasks that were taken. No barrier needs every thread, so a helper that the system has set aside
-// delays nobody unless it holds a task. A thread with nothing to do spins, then yields its core to
-// whoever wants it, then sleeps.
+// tasks that were taken. Each thread starts on its own share of adjacent tasks, which read memory
+// as one stream, and then takes from the others' shares. No barrier needs every thread, so a helper
+// that the system has set aside delays nobody unless it holds a task.
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -12,8 +12,15 @@
 
 #include "step.h"
 
-#define SPIN_NS 5000
-#define YIELD_NS 500000 // outlasts the pause between two steps of a busy stage
+// A waiting thread spins until the first time, yields its core until the second, and then sleeps.
+typedef struct {
+    long spin_ns, yield_ns;
+} Patience;
+
+// A helper outlasts the pause between two steps of a busy stage, but gives way to the gateway.
+static const Patience FOR_A_JOB = {5000, 500000};
+// The leader never yields: it would lose a whole time slice, while a task takes microseconds.
+static const Patience FOR_HELPERS = {100000, 100000};
 
 // A number that only grows, so that a stale reading of it can never become true again.
 typedef struct {
@@ -23,20 +30,24 @@ typedef struct {
     pthread_cond_t grew;
 } Counter;
 
+typedef struct {
+    _Alignas(64) atomic_long taken; // its share of the job is taken up to this task
+    pthread_t helper;
+} Member;
+
+// Tasks are numbered over the pool's life. The job is tasks `first` .. `posted` - 1.
 struct Pool {
-    Counter posted, finished; // tasks, over the pool's life
-    _Alignas(64) atomic_long taken;
-    atomic_long grain;
-    // The job. It stands still while any of its tasks is unfinished.
+    Counter posted, finished;
+    _Alignas(64) atomic_long first, grain;
+    // These stand still while any of the job's tasks is unfinished.
     Task *task;
     const Step *step;
     const void *args;
-    long first;
 
     atomic_bool closing;
     atomic_int started;
     int threads;
-    pthread_t *helpers;
+    Member members[];
 };
 
 static long now_ns(void) {
@@ -61,10 +72,10 @@ static void advance(Counter *counter, long by) {
     pthread_cond_broadcast(&counter->grew);
 }
 
-static void await(Counter *counter, long target) {
+static void await(Counter *counter, long target, Patience patience) {
     if (counter->value >= target) return;
-    for (long start = now_ns(), waited = 0; waited < YIELD_NS; waited = now_ns() - start) {
-        if (waited < SPIN_NS)
+    for (long start = now_ns(), waited = 0; waited < patience.yield_ns; waited = now_ns() - start) {
+        if (waited < patience.spin_ns)
             spin();
         else
             sched_yield();
@@ -77,21 +88,27 @@ static void await(Counter *counter, long target) {
     pthread_mutex_unlock(&counter->lock);
 }
 
-// Runs tasks until all below `end` are taken. Shares start long, so that a thread streams through
-// adjacent weights, and shrink, so that the threads finish together.
+// Runs tasks from one member's share of a job until none is left, and returns how many.
+static long take_share(Pool *pool, int owner, long first, long count, int thread) {
+    long begin = first + divide_up(count * owner, pool->threads), done = 0;
+    long end = first + divide_up(count * (owner + 1), pool->threads);
+    atomic_long *taken = &pool->members[owner].taken;
+    for (long seen = *taken, next; (next = larger(seen, begin)) < end;) {
+        long stop = smaller(end, next + pool->grain);
+        if (!atomic_compare_exchange_weak(taken, &seen, stop)) continue;
+        for (long i = next; i < stop; i++) pool->task(pool->step, pool->args, i - first, thread);
+        done += stop - next;
+        seen = stop;
+    }
+    return done;
+}
+
+// A late helper may come with the `end` of a job that is over. Then it finds nothing to take.
 static void take_tasks(Pool *pool, long end, int thread) {
-    long next = pool->taken;
-    while (next < end) {
-        long left = end - next;
-        long share = smaller(left, larger(pool->grain, left / (2 * pool->threads)));
-        if (!atomic_compare_exchange_weak(&pool->taken, &next, next + share)) continue;
-        Task *task = pool->task;
-        const Step *step = pool->step;
-        const void *args = pool->args;
-        long first = next - pool->first;
-        for (long i = first; i < first + share; i++) task(step, args, i, thread);
-        advance(&pool->finished, share);
-        next = pool->taken;
+    long first = pool->first;
+    for (int i = 0; i < pool->threads && pool->finished.value < end; i++) {
+        long done = take_share(pool, (thread + i) % pool->threads, first, end - first, thread);
+        if (done) advance(&pool->finished, done);
     }
 }
 
@@ -99,7 +116,7 @@ static void *help(void *argument) {
     Pool *pool = argument;
     int thread = ++pool->started;
     for (long seen = 0;;) {
-        await(&pool->posted, seen + 1);
+        await(&pool->posted, seen + 1, FOR_A_JOB);
         seen = pool->posted.value;
         if (pool->closing) return NULL;
         take_tasks(pool, seen, thread);
@@ -113,31 +130,31 @@ static void parallel(const Step *step, Task *task, const void *args, long count,
         return;
     }
     long first = pool->posted.value;
-    pool->task = task, pool->step = step, pool->args = args, pool->first = first;
+    pool->task = task, pool->step = step, pool->args = args;
+    atomic_store_explicit(&pool->first, first, memory_order_release);
     atomic_store_explicit(&pool->grain, grain, memory_order_relaxed);
     advance(&pool->posted, count);
     take_tasks(pool, first + count, 0);
-    await(&pool->finished, first + count);
+    await(&pool->finished, first + count, FOR_HELPERS);
 }
 
 EXPORT void pool_close(Pool *pool) {
     pool->closing = true;
     advance(&pool->posted, 1);
-    for (int i = 1; i < pool->threads; i++) pthread_join(pool->helpers[i], NULL);
-    free(pool->helpers);
+    for (int i = 1; i < pool->threads; i++) pthread_join(pool->members[i].helper, NULL);
     free(pool);
 }
 
 // `threads` counts the caller. Returns NULL if the system refuses a thread.
 EXPORT Pool *pool_open(int threads) {
-    Pool *pool = aligned_alloc(_Alignof(Pool), sizeof(Pool));
+    Pool *pool = aligned_alloc(_Alignof(Pool), sizeof(Pool) + threads * sizeof(Member));
     *pool = (Pool){
         .posted = {.lock = PTHREAD_MUTEX_INITIALIZER, .grew = PTHREAD_COND_INITIALIZER},
         .finished = {.lock = PTHREAD_MUTEX_INITIALIZER, .grew = PTHREAD_COND_INITIALIZER},
-        .helpers = calloc(threads, sizeof(pthread_t)),
     };
+    memset(pool->members, 0, threads * sizeof(Member));
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
-        if (pthread_create(&pool->helpers[pool->threads], NULL, help, pool)) {
+        if (pthread_create(&pool->members[pool->threads].helper, NULL, help, pool)) {
             pool_close(pool);
             return NULL;
         }
