@@ -2,7 +2,8 @@
 
     python -m benchmarks.cpu MODEL.gguf --peer llama.cpp/build/bin/llama-server
 
-The two servers take turns, so that a machine's slow minutes fall on both. Figures are medians.
+The two servers run in turn, so that neither disturbs the other and a machine's slow minutes fall on
+both. Figures are medians.
 """
 
 import argparse
@@ -12,8 +13,9 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -30,10 +32,13 @@ FIGURES = ("decode, one stream", "prefill", "8 clients, total")
 IDLE_SECONDS = 5
 
 
-def start_peer(stack: ExitStack, program: str, flags: list[str]) -> str:
+@contextmanager
+def running_peer(peer: str, flags: list[str]) -> Iterator[str]:
+    if "://" in peer:
+        yield peer
+        return
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    stack.enter_context(Program(program, *flags, "--port", port))
     url = f"http://127.0.0.1:{port}"
 
     def ready() -> bool:
@@ -41,8 +46,9 @@ def start_peer(stack: ExitStack, program: str, flags: list[str]) -> str:
             return httpx.get(f"{url}/health", trust_env=False).is_success
         return False
 
-    wait_for(ready, "the peer")
-    return url
+    with Program(peer, *flags, "--port", port):
+        wait_for(ready, "the peer")
+        yield url
 
 
 def measure(url: str) -> tuple[float, ...]:
@@ -77,13 +83,20 @@ def bytes_per_token(model: Path) -> int:
     return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
 
 
-def idle_cores(processes: list[psutil.Process]) -> float:
+def footprint(server: Server) -> str:
+    processes = [psutil.Process(server.process.pid), *server.descendants()]
+
     def seconds() -> float:
         return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-    before = seconds()
+    waits, before = health_under_load(server.url), seconds()
     time.sleep(IDLE_SECONDS)
-    return (seconds() - before) / IDLE_SECONDS
+    idle = (seconds() - before) / IDLE_SECONDS
+    return (
+        f"under load, /health takes {statistics.median(waits):.1f} ms, at most {max(waits):.0f}\n"
+        f"the stage holds {max(each.memory_info().rss for each in processes) / 1e6:.0f} MB\n"
+        f"idle, the server uses {idle:.1%} of a core"
+    )
 
 
 def main() -> None:
@@ -97,18 +110,15 @@ def main() -> None:
     args = parser.parse_args()
 
     flags = ["-m", str(args.model.resolve()), "-t", str(args.threads), "-np", "8", "-c", "4096"]
-    with ExitStack() as stack:
-        server = stack.enter_context(Server(*flags, "-dev", "none"))
-        peer = args.peer if "://" in args.peer else start_peer(stack, args.peer, flags)
-        rounds = [
-            (measure(server.url), measure(peer), bandwidth(args.threads))
-            for _ in range(args.rounds)
-        ]
-        waits = health_under_load(server.url)
-        processes = [psutil.Process(server.process.pid), *server.descendants()]
-        idle, memory = idle_cores(processes), max(p.memory_info().rss for p in processes)
+    ours, theirs, limits = [], [], []
+    for left in reversed(range(args.rounds)):
+        with running_peer(args.peer, flags) as url:
+            theirs.append(measure(url))
+        limits.append(bandwidth(args.threads))
+        with Server(*flags, "-dev", "none") as server:
+            ours.append(measure(server.url))
+            notes = "" if left else footprint(server)
 
-    ours, theirs, limits = zip(*rounds, strict=True)
     print(f"{args.model.name}, {args.threads} threads, {Library().name}; tokens/s")
     print(f"{'':20}{'Shardline':>10}{'peer':>10}{'ratio':>8}  ratio in each round")
     for i, figure in enumerate(FIGURES):
@@ -118,8 +128,7 @@ def main() -> None:
     rate = statistics.median(run[0] for run in ours) * bytes_per_token(args.model) / 1e9
     limit = statistics.median(limits)
     print(f"decode reads {rate:.1f} GB/s: {rate / limit:.0%} of the {limit:.1f} GB/s measured")
-    print(f"under load, /health takes {statistics.median(waits):.1f} ms, at most {max(waits):.0f}")
-    print(f"the stage holds {memory / 1e6:.0f} MB; idle, the server uses {idle:.1%} of a core")
+    print(notes)
 
 
 if __name__ == "__main__":
