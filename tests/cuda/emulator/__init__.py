@@ -1,12 +1,13 @@
 """A stand-in for the CUDA back end's Device that runs the kernels' own source on the CPU.
 
-It checks indexing, barriers and arithmetic where there is no GPU. It knows nothing of timing, of
+It checks indexing, bounds, barriers and arithmetic where there is no GPU. It knows nothing of timing, of
 overlap between kernels, or of PTX itself: `ptx.cuh` is replaced by its definition in C++.
 """
 
 import atexit
 import ctypes
 import hashlib
+import mmap
 import platform
 import re
 import shutil
@@ -19,7 +20,7 @@ import numpy as np
 import pytest
 
 from shardline.kernels.cuda.compiler import source_of, sources
-from shardline.kernels.cuda.launch import Gemm, Parameters
+from shardline.kernels.cuda.launch import Gemm, Parameters, round_up
 from shardline.kernels.cuda.target import PORTABLE_SHARED_BYTES, Target
 
 HERE = Path(__file__).parent
@@ -33,9 +34,14 @@ def require_emulator():
 
 
 class Memory:
+    """It ends, to within its alignment, at a page that faults."""
+
     def __init__(self, size):
-        self._bytes = np.zeros(size + 256, np.uint8)
-        self.ptr = -(-self._bytes.ctypes.data // 256) * 256
+        size, page = round_up(size, 16), mmap.PAGESIZE
+        self._pages = np.frombuffer(mmap.mmap(-1, round_up(size, page) + page), np.uint8)
+        guard = self._pages.ctypes.data + self._pages.size - page
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0)
+        self.ptr = guard - size
 
 
 class EmulatedDevice:
@@ -44,11 +50,11 @@ class EmulatedDevice:
     def __init__(self, target=TARGET):
         self.target = target
 
-    def allocate(self, size):
+    def allocate(self, size, temporary=False):
         return Memory(size)
 
     def release_unused(self):
-        """NumPy has no pool to trim."""
+        """There is no pool to trim."""
 
     def load(self, modules, progress):
         """Kernels are compiled at their first launch, since most are never launched."""

@@ -119,7 +119,7 @@ class CudaBackend:
         rows = replace(frame.hidden, rows=len(frame.batch.tokens))
         size = 4 * rows.rows * rows.width
         if norm:
-            memory = self._device.allocate(size)
+            memory = self._device.allocate(size, temporary=True)
             rows, hidden = replace(rows, pointer=memory.ptr), rows
             self._residual.norm(hidden, norm, rows)
             self._device.program(self._recorder.take())()

@@ -36,7 +36,8 @@ class Device:
             properties["sharedMemPerBlockOptin"],
         )
         self.stream = cupy.cuda.Stream(non_blocking=True)
-        self._pool = cupy.cuda.MemoryPool()
+        # Apart, or lasting memory would be carved from freed pieces and keep them all allocated.
+        self._lasting, self._passing = cupy.cuda.MemoryPool(), cupy.cuda.MemoryPool()
         cache = Path(os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy" / "kernel_cache")
         nvrtc = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
         self._compiler = Compiler(nvrtc, self.target, cache / "shardline")
@@ -49,21 +50,23 @@ class Device:
         early.value.programmaticStreamSerializationAllowed = 1
         self._attributes = [early] if self.target.hopper else []
 
-    def allocate(self, size: int) -> Any:
+    def allocate(self, size: int, temporary: bool = False) -> Any:
         """Zeroed memory at the result's `ptr`, for as long as the result is referenced."""
+        # Rounding keeps the pool from collecting a piece of every size.
+        held = 1 << size.bit_length() if temporary else max(size, 1)
         with self.stream:
-            memory = self._pool.malloc(max(size, 1))
+            memory = (self._passing if temporary else self._lasting).malloc(held)
         runtime.memsetAsync(memory.ptr, 0, size, self.stream.ptr)
         return memory
 
     def release_unused(self) -> None:
         self.stream.synchronize()
         self._staged.clear()
-        self._pool.free_all_blocks()
+        self._passing.free_all_blocks()
         cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def allocated_bytes(self) -> int:
-        return int(self._pool.total_bytes())
+        return int(self._lasting.total_bytes() + self._passing.total_bytes())
 
     def write(self, pointer: int, values: NDArray[Any]) -> None:
         """Start to copy `values`, which the caller may then change."""

@@ -64,7 +64,7 @@ def load_matrix(device: "Device", weight: Weight) -> Matrix:
     # A piece is some whole groups, or some rows of one.
     rows_at_once = min(max(_CHUNK_BYTES // data.shape[-1] // 32, 1) * 32, _MAX_CHUNK_ROWS)
     groups_at_once = max(rows_at_once // weight.rows, 1)
-    staging = device.allocate(max(_CHUNK_BYTES, 32 * data.shape[-1]))
+    staging = device.allocate(max(_CHUNK_BYTES, 32 * data.shape[-1]), temporary=True)
     for group in range(0, weight.groups, groups_at_once):
         for row in range(0, weight.rows, rows_at_once):
             piece = data[group : group + groups_at_once, row : row + rows_at_once]

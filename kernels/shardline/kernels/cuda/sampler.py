@@ -44,7 +44,7 @@ class Sampler:
         if reported:
             count, width = reported[-1] + 1, int(wanted.max()) + 1
             size = count * width * _ENTRY.itemsize
-            memory = device.allocate(size)
+            memory = device.allocate(size, temporary=True)
             arguments = memory.ptr, width, self._tokens.ptr, self._logits[rows], self._recorder.step
             device.program([Launch(_MODULE, "report", (count, 1, 1), _THREADS, arguments)])()
             read_entries = device.read(memory.ptr, size)
