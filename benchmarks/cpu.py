@@ -72,8 +72,7 @@ def bandwidth(threads: int) -> float:
     """GB/s."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("cpu_bandwidth.c"), f"{folder}/bandwidth"
-        flags = ["-O3", "-march=native", "-pthread"]
-        subprocess.run(["cc", *flags, source, "-o", program], check=True)
+        subprocess.run(["cc", "-O2", "-pthread", source, "-o", program], check=True)
         return float(subprocess.check_output([program, str(threads)]))
 
 

@@ -8,7 +8,7 @@
 #include <time.h>
 
 #define BYTES (1L << 30)
-#define ROUNDS 9
+#define ROUNDS 30
 
 typedef struct {
     pthread_t thread;
@@ -20,7 +20,10 @@ typedef struct {
 static void *read_share(void *argument) {
     Share *share = argument;
     uint64_t sum = 0;
-    for (long i = 0; i < share->count; i++) sum += share->words[i];
+    for (long i = 0; i < share->count; i += 8) {
+        __builtin_prefetch(share->words + i + 1024);
+        sum += share->words[i]; // one word brings in its whole cache line
+    }
     share->sum = sum;
     return NULL;
 }
