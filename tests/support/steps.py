@@ -14,10 +14,10 @@ from tests.kernels.harness import Sequences, outputs
 class Pipeline:
     """A model on back ends from `make(limits, hidden)`, in stages cut before the given layers."""
 
-    def __init__(self, path, make, *, cuts=(), rope=None, step_tokens=128, context=512):
+    def __init__(self, path, make, *, cuts=(), rope=None, step_tokens=128, context=512, scored=64):
         checkpoint = Checkpoint.open(path)
         self.config = config = read_config(checkpoint, rope)
-        self.limits = Limits(step_tokens, min(step_tokens, 64), context // 16 + 8, 8, context)
+        self.limits = Limits(step_tokens, min(step_tokens, scored), context // 16 + 8, 8, context)
         ranges = [range(*ends) for ends in pairwise((0, *cuts, len(config.layers)))]
         self._shards = [
             Shard(

@@ -1,7 +1,7 @@
 """A stand-in for the CUDA back end's Device that runs the kernels' own source on the CPU.
 
-It checks indexing, bounds, barriers and arithmetic where there is no GPU. It knows nothing of timing, of
-overlap between kernels, or of PTX itself: `ptx.cuh` is replaced by its definition in C++.
+It checks indexing, bounds, barriers and arithmetic where there is no GPU. It knows nothing of
+overlap between kernels or of PTX itself: `ptx.cuh` is replaced by its definition in C++.
 """
 
 import atexit

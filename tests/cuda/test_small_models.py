@@ -1,0 +1,54 @@
+"""Whole models on the CUDA kernels, against the reference.
+
+They take every path through the kernels, yet are small enough for the emulator and for
+compute-sanitizer's racecheck.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Q
+
+from shardline.kernels.cuda.backend import CudaBackend
+from shardline.kernels.cuda.tuning import Tuning
+from shardline.kernels.reference.backend import ReferenceBackend
+from tests.cuda.emulator import EmulatedDevice, require_emulator
+from tests.support.models import write_model
+from tests.support.steps import Pipeline, divergence
+
+TOKENS = np.random.default_rng(0).integers(0, 512, 400)
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "gpu":
+        return None
+    require_emulator()
+    return EmulatedDevice()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "layers", "chunks", "kv_type"),
+    [
+        ("qwen2", None, 1, [260, 40, 1, 1], "f16"),
+        ("qwen3", Q.Q8_0, 1, [11, 1, 1], "q8_0"),
+        ("deepseek2", Q.Q8_0, 2, [40, 11, 1, 1], "f16"),
+        ("qwen35moe", Q.Q8_0, 4, [40, 11, 1, 1], "f16"),
+    ],
+)
+def test_prefill_and_decode_agree_with_the_reference(
+    device, architecture, kind, layers, chunks, kv_type, tmp_path
+):
+    def on_cuda(limits, hidden):
+        tuning = Tuning(cublas_least_tokens=128)
+        return CudaBackend(replace(limits, kv_type=kv_type), hidden, device, tuning)
+
+    path = write_model(tmp_path / "model.gguf", architecture, kind=kind, layers=layers)
+    expected, got = (
+        Pipeline(path, make, step_tokens=max(chunks), scored=8).logprobs(TOKENS, chunks)[1]
+        for make in (ReferenceBackend, on_cuda)
+    )
+    errors = divergence(expected, got)
+    # Rounding may flip an expert at a near tie, so a few positions are let off.
+    assert np.quantile(errors, 0.9) < 1e-4 and errors[-2:].max() < 1e-3
