@@ -87,6 +87,12 @@ def test_wrong_contents(changes, cause, tmp_path):
     assert_refused(write_model(tmp_path / "m.gguf", layers=1, **changes), cause)
 
 
+def test_a_quantized_cache_needs_whole_blocks(tmp_path):
+    checkpoint = Checkpoint.open(write_model(tmp_path / "m.gguf", layers=1, head_size=80))
+    with pytest.raises(ModelError, match="multiple of 32, not 80"):
+        model_costs(checkpoint, read_config(checkpoint), "q8_0")
+
+
 def test_paths_that_are_no_file(tmp_path):
     assert_refused(tmp_path / "absent.gguf", "No such file")
     assert_refused(tmp_path, "Is a directory")

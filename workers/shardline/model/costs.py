@@ -66,6 +66,11 @@ class ModelCosts:
 
 
 def model_costs(checkpoint: Checkpoint, config: ModelConfig, kv_type: str = "f16") -> ModelCosts:
+    for mixer in {layer.mixer for layer in config.layers}:
+        if kv_type == "q8_0" and isinstance(mixer, AttentionConfig) and mixer.head_size % 32:
+            raise checkpoint.error(
+                f"a q8_0 KV cache needs heads of a multiple of 32, not {mixer.head_size}; use f16"
+            )
     shared = shared_weights(checkpoint, config)
     tied = shared.output is shared.embedding
     everything = [shared.embedding, *[shared.output] * (not tied)]
