@@ -55,9 +55,8 @@ def test_suspects_are_tried_one_at_a_time_and_only_the_guilty_fails():
             assert trial.alone
             dispatcher.deliver({trial.id: Update([4])})
         dispatcher.replica_lost(0)
-    assert read(guilty).finish == "error"
-    assert not guilty.abandoned
     assert [(each.emitted, each.alone) for each in ready(dispatcher, 0)] == [([4], False)] * 2
+    assert read(guilty).finish == "error"
     assert read(innocent).finish is read(later).finish is None
 
 

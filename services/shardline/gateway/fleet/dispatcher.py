@@ -69,11 +69,8 @@ class Dispatcher:
         for stream in lost:
             self._withdraw(stream)
         for stream in lost:
-            if stream.strikes >= _FATAL_STRIKES:
-                self._fail(stream, _CONVICTED)
-            else:
-                self.replays += 1
-                self._hold(stream)
+            self.replays += stream.strikes < _FATAL_STRIKES
+            self._hold(stream)
 
     def deliver(self, updates: dict[int, Update]) -> None:
         for id, update in updates.items():
@@ -95,7 +92,6 @@ class Dispatcher:
         self._held.clear()
         self._suspects.clear()
         for stream in list(self._streams):
-            stream.abandoned = True
             self._fail(stream, error)
 
     def _hold(self, stream: Stream) -> None:
@@ -110,9 +106,14 @@ class Dispatcher:
             for stream in held:
                 self._attempt(stream)
         if self._suspects and self._on_trial is None:
-            self._on_trial = next(iter(self._suspects))
-            del self._suspects[self._on_trial]
-            self._attempt(self._on_trial)
+            suspect = next(iter(self._suspects))
+            del self._suspects[suspect]
+            # Not before a replica is ready: an error from a server that is down invites a retry.
+            if suspect.strikes >= _FATAL_STRIKES:
+                self._fail(suspect, _CONVICTED)
+            else:
+                self._on_trial = suspect
+                self._attempt(suspect)
 
     def _attempt(self, stream: Stream) -> None:
         replica = next(iter(self._ready))

@@ -22,7 +22,6 @@ class Stream:
         self.emitted: list[int] = []
         self.strikes = 0  # failures that it was present at since its last token
         self.paused = False
-        self.abandoned = False  # its error is the server's state, so a retry elsewhere is safe
         self._on_cancel = on_cancel
         self._on_resume = on_resume
         self._unread: Update | None = None
