@@ -98,6 +98,13 @@ def test_splits_match_llama_cpp(tmp_path, llama_cpp, pre):
     assert tokenizer.encode(text).tolist() == json.loads(printed.splitlines()[-1])
 
 
+def test_a_byte_without_a_token_is_left_out_but_keeps_its_neighbours_apart(tmp_path):
+    values = pair_vocabulary("!!", "smollm")
+    values[TOKENS] = ["unused" if text == SPELLINGS[4] else text for text in values[TOKENS]]
+    tokenizer = load(tmp_path / "v.gguf", values)
+    assert [tokenizer.spell(token) for token in tokenizer.encode("!\x04!a!!")] == [*"!!a", "!!"]
+
+
 def test_any_text_survives_a_round_trip(tmp_path):
     tokenizer, rng = load(tmp_path / "v.gguf", BYTE_LEVEL), random.Random(0)
     for _ in range(200):

@@ -99,6 +99,10 @@ class Tokenizer:
             space_prefix = checkpoint.get("tokenizer.ggml.add_space_prefix", bool, True)
             encoder = sentencepiece_encoder(ids, scores, space_prefix)
         else:
+            # A byte without a token is left out, but still keeps its neighbours from merging.
+            # So it gets an id past the vocabulary, which `encode` drops.
+            missing = [text for text in map(chr, _BYTE_TABLE) if text not in ids]
+            ids |= {text: token for token, text in enumerate(missing, len(texts))}
             encoder = bpe_encoder(ids, checkpoint.strings("tokenizer.ggml.merges"), pre)
         encoder.add_tokens(
             [
@@ -116,7 +120,8 @@ class Tokenizer:
     def encode(self, text: str, parse_special: bool = True) -> NDArray[np.int64]:
         """The text's ids, without BOS. An array, as a list of millions would hold the GIL."""
         encoding = self._encoder.encode(text, encode_special_tokens=not parse_special)
-        return np.asarray(np.from_dlpack(encoding.ids_dlpack), np.int64)
+        tokens = np.from_dlpack(encoding.ids_dlpack)
+        return np.asarray(tokens[tokens < len(self)], np.int64)
 
     def encode_mixed(
         self, items: Sequence[str | int], field: str, parse_special: bool = True
