@@ -115,6 +115,19 @@ def test_streamed_and_whole_agree_on_broken_markup_and_stop_strings(name):
         assert parse(text, markup, stops) == whole, (text, stops)
 
 
+@pytest.mark.parametrize("name", ["qwen", "coder", "glm"])
+def test_a_call_that_is_cut_anywhere_leaves_nothing_in_the_content(name):
+    text = "Now.\n" + spell(FORMATS[name], "edit", {"path": "a", "count": 1})
+    for end in range(len("Now.\n<tool_call>"), len(text)):
+        assert parse(text[:end], with_tools(name))[1] == "Now.", text[:end]
+
+
+@pytest.mark.parametrize(("name", "tag"), [("coder", "</parameter>"), ("glm", "</arg_value>")])
+def test_stray_text_between_arguments_does_not_end_the_call(name, tag):
+    text = spell(FORMATS[name], "edit", {"path": "a", "count": 1}).replace(tag, f"{tag},{tag}")
+    assert parse(text, with_tools(name)) == ("", "", [("edit", '{"path": "a", "count": 1}')])
+
+
 def test_the_stop_string_that_is_completed_first_wins():
     assert parse(["xabcd"], Markup(), ["abcd", "bc"])[1] == "xa"
     assert parse(["xaab"], Markup(), ["ab"])[1] == "xa"

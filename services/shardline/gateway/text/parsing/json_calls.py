@@ -27,8 +27,11 @@ class _Call(msgspec.Struct):
 def parse_json_call(reader: Reader, out: Pieces, names: Container[str] | None) -> Parse[bool]:
     """Read one object, and say whether it was a call. If not, it becomes content.
 
-    Where no tag marks calls, only an object that has one of `names` is one.
+    Where no tag marks calls, only an object that has one of `names` is one. Where a tag does,
+    an object that the text's end cuts before its arguments is dropped.
     """
+    if names is None:
+        yield from reader.skip_space()
     head = yield from reader.match(_HEAD, _HEAD_REACH)
     if head and (names is None or head[1] in names):
         reader.take(head.end())
@@ -38,8 +41,10 @@ def parse_json_call(reader: Reader, out: Pieces, names: Container[str] | None) -
         return True
 
     parts: list[str] = []
-    yield from _read_brackets(reader, parts.append)
+    is_cut = yield from _read_brackets(reader, parts.append)
     text = "".join(parts)
+    if is_cut and names is None and text.startswith("{"):
+        return False
     try:
         call = msgspec.json.decode(text, type=_Call)
     except (msgspec.DecodeError, RecursionError):
@@ -53,18 +58,18 @@ def parse_json_call(reader: Reader, out: Pieces, names: Container[str] | None) -
     return True
 
 
-def _read_brackets(reader: Reader, sink: Sink, depth: int = 0) -> Parse[None]:
-    """Pass JSON on until its brackets balance, or a tag outside any string cuts it short."""
+def _read_brackets(reader: Reader, sink: Sink, depth: int = 0) -> Parse[bool]:
+    """Pass JSON on to its last bracket or a tag outside strings. True if the text ends first."""
     while True:
         found = _STRUCTURE.search(reader.text)
         if found is None:
             sink(reader.take(len(reader.text)))
             if reader.ended:
-                return
+                return True
             yield
         elif found[0] == "<":
             sink(reader.take(found.start()))
-            return
+            return False
         else:
             sink(reader.take(found.end()))
             if found[0] == '"':
@@ -72,7 +77,7 @@ def _read_brackets(reader: Reader, sink: Sink, depth: int = 0) -> Parse[None]:
                 continue
             depth += 1 if found[0] in "{[" else -1
             if depth <= 0:
-                return
+                return False
 
 
 def _read_string(reader: Reader, sink: Sink) -> Parse[None]:

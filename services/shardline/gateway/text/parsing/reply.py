@@ -111,3 +111,6 @@ class ReplyParser:
                 self.is_complete = True
                 return
             yield from reader.skip_space()
+            for tag in markers:  # The text may end in the middle of the next one.
+                if not (yield from reader.sees(tag)) and tag.startswith(reader.text):
+                    return

@@ -9,7 +9,7 @@ from shardline.gateway.text.chat import Schema
 from shardline.gateway.text.parsing.pieces import Pieces
 from shardline.gateway.text.parsing.reader import Parse, Reader
 from shardline.gateway.text.schemas import ANY_TYPE, json_type, parameter_schemas, schema_types
-from shardline.gateway.text.tool_formats import CALL_CLOSE, TagFormat
+from shardline.gateway.text.tool_formats import CALL_CLOSE, CALL_OPEN, TagFormat
 
 # Templates print earlier calls' values as Python does, and models copy that.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -35,7 +35,9 @@ def parse_tag_call(
     root = tools.get(name, {})
     schemas = parameter_schemas(root)
     separator = ""
-    while (yield from reader.accept(tags.key_open)):
+    # Other text between the arguments is dropped, or the tags after it would become content.
+    ends = [tag for tag in (tags.arguments_close, CALL_CLOSE, tags.name_open, CALL_OPEN) if tag]
+    while (marker := (yield from reader.collect(tags.key_open, *ends))[1]) == tags.key_open:
         key = (yield from reader.collect(tags.key_close))[0].strip()
         if tags.value_open:
             yield from reader.accept(tags.value_open)
@@ -43,6 +45,7 @@ def parse_tag_call(
         separator = ", "
         if not (yield from _parse_value(reader, out, tags, schema_types(schemas.get(key), root))):
             return True
+    reader.text = (marker or "") + reader.text
     out.arguments("}")
     return True
 
