@@ -2,7 +2,6 @@ import pytest
 
 from shardline.gateway.text import sandbox
 from shardline.gateway.text.chat import Chat, Message, ToolCall
-from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.model import TextModel
 from shardline.gateway.text.sandbox import RenderError, Template
 from shardline.gateway.text.template import ChatTemplate
@@ -58,10 +57,9 @@ def test_thinking_can_be_turned_off():
     assert render(OPENS_THOUGHT, USER, enable_thinking=False).thinking == "over"
 
 
-def test_broken_arguments_in_the_history_are_named():
+def test_a_call_that_was_cut_short_may_come_back_in_the_history():
     call = Message("assistant", tool_calls=(ToolCall("1", "ls", '{"a": '),))
-    with pytest.raises(RequestError, match=r"messages: .* call to 'ls' are not a JSON object"):
-        render(MAY_THINK, USER, call, USER)
+    assert "[ls {}]" in render(MAY_THINK, USER, call, USER).text
 
 
 def test_json_and_safe_text_are_never_escaped():

@@ -140,10 +140,10 @@ def _message_variable(message: Message) -> dict[str, object]:
 
 def _call_variable(call: ToolCall) -> dict[str, object]:
     try:
-        arguments = msgspec.json.decode(call.arguments.strip() or "{}", type=dict)
-    except (msgspec.DecodeError, RecursionError) as error:
-        problem = f"the arguments of a call to {call.name!r} are not a JSON object: {error}"
-        raise RequestError("messages", problem) from error
+        arguments = msgspec.json.decode(call.arguments, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        # Agents send back the calls that a model broke, and a refusal would end their session.
+        arguments = {}
     function = {"name": call.name, "arguments": arguments}
     return {"type": "function", "function": function, "id": call.id}
 
