@@ -1,6 +1,8 @@
 """What tests need from outside the project. Each skips with a reason where it is absent."""
 
 import os
+import shutil
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -31,3 +33,13 @@ def llama_cpp():
     if not folder:
         pytest.skip("needs llama.cpp: SHARDLINE_LLAMA_CPP names the folder of llama-server")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    """For tests that make networks of their own, and watch them."""
+    for program in ("unshare", "nsenter", "ip", "strace", "curl"):
+        if not shutil.which(program):
+            pytest.skip(f"needs {program}")
+    if subprocess.run(["unshare", "-rnp", "--fork", "--mount-proc", "true"]).returncode:
+        pytest.skip("needs the right to make user and network namespaces")

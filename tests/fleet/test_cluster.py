@@ -30,6 +30,7 @@ while True:
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.usefixtures("namespaces")
 def test_two_nodes_in_separate_networks(tmp_path):
     alone = ("unshare", "-rnp", "--kill-child", "--mount-proc")
     with tempfile.TemporaryDirectory() as short:  # Ray's socket paths must fit in 107 bytes

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -22,7 +21,7 @@ def assert_ends(server, status, processes):
     assert "Traceback" not in server.log
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.usefixtures("namespaces")
 def test_a_cpu_run_opens_nothing_of_cuda_and_stays_on_loopback(model, tmp_path):
     trace = tmp_path / "trace"
     calls = "trace=open,openat,connect,bind,sendto,sendmmsg"
