@@ -135,6 +135,13 @@ def test_a_thought_s_ending_never_passes_the_context(thinker):
     assert all(len(r.prompt) + r.max_tokens <= size + 5 for r in thinker.fleet.requests[1:])
 
 
+def test_the_tools_that_a_search_found_are_named_in_its_result(gateway):
+    found = [{"type": "tool_reference", "tool_name": name} for name in ("Read", "Edit")]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": found}
+    gateway.post("/v1/messages", messages=[{"role": "user", "content": [result]}])
+    assert "tool\nRead\nEdit<|im_end|>" in gateway.fleet.prompt
+
+
 def test_a_budget_of_nothing_costs_no_second_request(thinker):
     reply = thinker.post(CHAT, messages=HI, thinking_budget_tokens=0)
     assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Hello"}

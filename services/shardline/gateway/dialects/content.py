@@ -13,6 +13,7 @@ class Part(msgspec.Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    tool_name: str | None = None
 
 
 def join_text(content: str | Iterable[Part] | None, field: str) -> str:
@@ -24,6 +25,8 @@ def join_text(content: str | Iterable[Part] | None, field: str) -> str:
 def _text(part: Part, field: str) -> str:
     if part.type == "refusal":
         return part.refusal or ""
+    if part.type == "tool_reference":  # What Claude Code's tool search found.
+        return part.tool_name or ""
     if part.type not in _TEXT_TYPES:
         raise RequestError(
             field,
