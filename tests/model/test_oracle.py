@@ -40,7 +40,7 @@ def test_each_family_with_and_without_yarn(shared, llama_cpp, architecture, reco
         np.median(divergence(plain, ours(path))),
         np.median(divergence(stretched, ours(path, yarn))),
     ]
-    record_property("kl", errors)
+    record_property("kl", list(map(float, errors)))
     assert max(errors) <= LIMIT
     assert np.median(divergence(stretched, plain)) > 10 * errors[1]  # so YaRN cannot go unnoticed
 

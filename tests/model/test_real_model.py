@@ -32,5 +32,5 @@ def test_smollm2_agrees_with_llama_cpp(llama_cpp, record_property):
                 [next_logprobs(http, tokens[:end], VOCABULARY) for end in ends] for http in both
             ]
     errors = divergence(*rows)
-    record_property("kl", np.median(errors))
+    record_property("kl", float(np.median(errors)))
     assert np.median(errors) <= 0.02 and np.median(errors[-10:]) <= 0.02
