@@ -20,6 +20,13 @@ CPU_BUILDS = usable_instruction_sets(LIBRARIES)
 EMULATED = ["emulated"] if os.environ.get("KERNEL_EMULATOR") else []
 
 
+@pytest.fixture(autouse=True)
+def separate_matrices(monkeypatch):
+    """AddressSanitizer sees a read past a matrix only if that is the end of an allocation."""
+    if LIBRARIES != FOLDER:
+        monkeypatch.setattr("shardline.kernels.cpu.backend._SLAB_BYTES", 0)
+
+
 def cpu_subject(name, threads=2):
     make = partial(CpuBackend, threads=threads, library=Library(name, LIBRARIES))
     return Subject(make, quantized_error=0.012)

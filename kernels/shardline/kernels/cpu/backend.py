@@ -30,6 +30,9 @@ from shardline.kernels.weight import Weight
 
 Forward = Callable[[backend.Frame], None]
 
+# Matrices lie side by side in slabs, so that those under 2 MB are in huge pages too.
+_SLAB_BYTES = 64 << 20
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -48,13 +51,16 @@ class CpuBackend(CpuOps):
         self._hidden = Tensor(memory, None, hidden)
         self._hidden_rows = memory.view(np.float32).reshape(-1, hidden)
         self._last_samples = np.zeros(limits.slots, np.int32)
+        self._slab: Bytes = np.empty(0, np.uint8)  # the part that no matrix has taken
         self._slots: list[Slots] = []
         self._programs: dict[tuple[Forward, bool], Program] = {}
 
     def matrix(self, weight: Weight) -> Matrix:
         tile = self._library.constant("tile_rows")
         size = weight.groups * -(-weight.rows // tile) * tile * weight.data.shape[-1]
-        data = self._library.reserve(size, dense=True)
+        if size > len(self._slab):
+            self._slab = self._library.reserve(max(size, _SLAB_BYTES), dense=True)
+        data, self._slab = self._slab[:size], self._slab[-(-size // 64) * 64 :]
         matrix = replace(self.table(weight), data=data, packed=True)
         program = Program(self._library)
         program.add("pack", matrix, weight.data, weight.data.strides[0])

@@ -6,7 +6,7 @@
 // does not depend on what else is in the batch.
 #include "decoders.h"
 
-#define PREFETCH_BYTES 8192 // past the largest block, whose fields are read out of order
+#define PREFETCH_BYTES 16384 // past the largest block, whose fields are read out of order
 
 // How to read a decoder's Part. All of it is constant wherever it is used.
 typedef struct {
@@ -18,9 +18,10 @@ typedef struct {
     bool mins;
 } Coding;
 
+// Into L2. A burst of requests for L1 stalls the arithmetic, and halves the speed of small batches.
 INLINE void prefetch(const uint8_t *at, int bytes) {
     UNROLL
-    for (int i = 0; i < bytes; i += 64) __builtin_prefetch(at + PREFETCH_BYTES + i);
+    for (int i = 0; i < bytes; i += 64) __builtin_prefetch(at + PREFETCH_BYTES + i, 0, 2);
 }
 
 // The part's dot products with a block's codes.
