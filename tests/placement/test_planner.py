@@ -141,6 +141,12 @@ def test_the_fewest_gpus_are_balanced_by_bytes_read(place, costs):
     assert abs(sum(read[:cut]) - sum(read[cut:])) < read[0]
 
 
+def test_the_head_weighs_less_on_a_cpu_than_on_a_gpu(place):
+    assert stages(place("llama-1b", "-dev CPU,CPU", machine())) == [("CPU", 0, 9), ("CPU", 9, 16)]
+    first, _ = place("llama-1b", "-dev CUDA0,CUDA1", machine(24, 24)).replicas[0].stages
+    assert first.layers == range(11)
+
+
 def test_memory_bounds_the_balance(place):
     first, second = place(LARGE, "", machine(12, 40)).replicas[0].stages
     assert 10 * GIB < first.memory_bytes <= 11 * GIB and second.memory_bytes <= 39 * GIB

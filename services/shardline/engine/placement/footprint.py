@@ -65,9 +65,14 @@ class Footprint:
         return min(held[stop] - held[units.start] for held in self._held.values())
 
     def read_bytes(self, stage: Stage) -> int:
-        """The weights read for one token, which is what a stage's time follows."""
+        """The weights read for one token, which is what a stage's time follows.
+
+        A prompt's tokens skip the head, and cost a CPU about as much as a batch's generated ones.
+        So there the head counts a third, as for prompts twice as long as their replies.
+        """
         layers = self._read[stage.layers.stop] - self._read[stage.layers.start]
-        return layers + self._costs.head.read_bytes * stage.last
+        head = self._costs.head.read_bytes * stage.last
+        return layers + (head if stage.device.is_gpu else head // 3)
 
     def by_pool(self, layout: Layout) -> Counter[Pool]:
         held: Counter[Pool] = Counter()
