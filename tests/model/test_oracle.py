@@ -14,6 +14,8 @@ LIMIT = 0.02
 LENGTH, SCORED = 2100, 16
 TOKENS = np.random.default_rng(0).integers(0, 256, LENGTH)
 YARN_FLAGS = "--rope-scaling", "yarn", "--rope-scale", "4", "--yarn-orig-ctx", "1024"
+# An F32 cache halves the time of a build without F16C, such as conda-forge's.
+ORACLE_FLAGS = "-c", "4096", "-np", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-ub", "128"
 
 
 def ours(path, rope=None):
@@ -26,7 +28,7 @@ def ours(path, rope=None):
 
 
 def theirs(folder, path, *flags):
-    with llama_server(folder, path, "-c", "4096", "-np", "1", "-fa", "off", *flags) as http:
+    with llama_server(folder, path, *ORACLE_FLAGS, *flags) as http:
         ends = range(LENGTH - SCORED + 1, LENGTH + 1)
         return np.array([next_logprobs(http, TOKENS[:end], 512) for end in ends])
 
