@@ -76,8 +76,8 @@ def idle_server(*flags, step_ms=0.0, row_us=0.0):
 
 
 def serve():
-    from shardline.gateway.cli.main import main
-    from shardline.gateway.fleet import crew
+    from shardline.cli.main import main
+    from shardline.fleet import crew
 
     crew.Stage = IdleStage
     sys.exit(main())
@@ -91,8 +91,8 @@ def readings(server, processes):
 
 
 def main():
-    from shardline.gateway.bench.cases import Case
-    from shardline.gateway.bench.load import run_cases
+    from shardline.bench.cases import Case
+    from shardline.bench.load import run_cases
 
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -21,8 +21,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from shardline.gateway.bench.cases import SUITES
-from shardline.gateway.bench.load import run_cases
+from shardline.bench.cases import SUITES
+from shardline.bench.load import run_cases
 from shardline.kernels.cpu.library import Library
 from shardline.kernels.cpu.threads import available_threads
 from shardline.model.checkpoint import Checkpoint

@@ -14,7 +14,7 @@ from shardline.kernels.batch import PAGE_TOKENS, Limits
 from shardline.kernels.cpu.backend import CpuBackend
 from shardline.kernels.cpu.threads import available_threads
 from shardline.model.checkpoint import Checkpoint
-from tests.kernels.test_conformance import divergences, logprobs
+from tests.support.steps import divergence, logprobs
 
 CONTEXT, CHUNK = 2048, 64
 
@@ -37,7 +37,7 @@ def main() -> None:
         )
         for kind in ("f16", "q8_0")
     ]
-    kl = np.concatenate([*map(divergences, *runs)])
+    kl = np.concatenate([*map(divergence, *runs)])
     print(f"KL over {len(kl)} tokens: median {np.median(kl):.2g}, mean {kl.mean():.2g}")
 
 

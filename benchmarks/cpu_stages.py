@@ -13,8 +13,8 @@ import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
-from shardline.gateway.bench.cases import SUITES
-from shardline.gateway.bench.load import run_cases
+from shardline.bench.cases import SUITES
+from shardline.bench.load import run_cases
 from tests.support.server import Server
 
 PLACEMENTS = {

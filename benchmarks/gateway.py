@@ -24,13 +24,13 @@ import psutil
 import uvicorn
 import uvloop
 
+from shardline.cli.logs import configure_logging
 from shardline.engine.request import Request, Update
-from shardline.gateway.fleet.fleet import Fleet
-from shardline.gateway.fleet.status import FleetStatus
-from shardline.gateway.fleet.stream import Stream
+from shardline.fleet.fleet import Fleet
+from shardline.fleet.status import FleetStatus
+from shardline.fleet.stream import Stream
 from shardline.gateway.http.app import create_app
-from shardline.gateway.http.settings import ApiSettings
-from shardline.gateway.metrics.logs import configure_logging
+from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
 

@@ -10,14 +10,14 @@ import httpx
 import uvicorn
 from gguf import TokenType
 
-from benchmarks import synth_gguf
 from shardline.engine.request import TokenLogprobs, Update
-from shardline.gateway.fleet.status import FleetStatus
-from shardline.gateway.fleet.stream import Stream
+from shardline.fleet.status import FleetStatus
+from shardline.fleet.stream import Stream
 from shardline.gateway.http.app import create_app
-from shardline.gateway.http.settings import ApiSettings
+from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
+from tests.support import synth_gguf
 from tests.support.models import write_model
 
 MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>"]

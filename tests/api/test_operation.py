@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from shardline.cli.logs import JsonFormatter, TextFormatter
 from shardline.engine.statistics import Counters, Load
-from shardline.gateway.fleet.status import FleetStatus, ReplicaStatus, StageStatus
-from shardline.gateway.metrics.logs import JsonFormatter, TextFormatter
+from shardline.fleet.status import FleetStatus, ReplicaStatus, StageStatus
 from tests.api.harness import scripted_gateway
 from tests.support.server import wait_for
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from shardline.gateway.fleet.errors import QueueFull, Unavailable
+from shardline.fleet.errors import QueueFull, Unavailable
 from shardline.gateway.http.body import MAX_BODY_BYTES, MAX_NESTING, _Nesting
 from tests.text.test_reply import cut
 

@@ -9,9 +9,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from shardline.gateway.bench.cases import SUITES, Case, choose_cases
-from shardline.gateway.bench.errors import BenchError
-from shardline.gateway.bench.load import run_cases
+from shardline.bench.cases import SUITES, Case, choose_cases
+from shardline.bench.errors import BenchError
+from shardline.bench.load import run_cases
 from tests.support.models import write_model
 from tests.support.server import SHARDLINE
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from shardline.gateway.cli import commands
-from shardline.gateway.cli.main import main
+from shardline.cli import commands
+from shardline.cli.main import main
 from tests.placement.machines import machine, write_hollow_model
 from tests.support.models import write_model
 
@@ -94,7 +94,7 @@ def test_a_bad_file_ends_with_one_message_before_ray_is_imported(tmp_path, damag
     path = write_model(tmp_path / "model.gguf")
     damage(path)
     script = (
-        "import sys; from shardline.gateway.cli.main import main; "
+        "import sys; from shardline.cli.main import main; "
         "sys.modules['ray'] = None; sys.exit(main())"
     )
     line = [sys.executable, "-c", script, "serve", "-m", path, "-dev", "none"]

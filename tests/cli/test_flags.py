@@ -10,14 +10,14 @@ from dataclasses import asdict
 import pytest
 from msgspec.structs import asdict as struct_as_dict
 
+from shardline.cli.flags import BENCH, SERVE
+from shardline.cli.main import COMMANDS
+from shardline.cli.parser import IGNORED, UsageError, parse
+from shardline.cli.settings import api_settings, fleet_settings, placement_settings
 from shardline.engine.placement.settings import PlacementSettings
 from shardline.engine.request import Sampling
-from shardline.gateway.cli.flags import BENCH, SERVE
-from shardline.gateway.cli.main import COMMANDS
-from shardline.gateway.cli.parser import IGNORED, UsageError, parse
-from shardline.gateway.cli.settings import api_settings, fleet_settings, placement_settings
-from shardline.gateway.fleet.settings import FleetSettings
-from shardline.gateway.http.settings import ApiSettings
+from shardline.fleet.settings import FleetSettings
+from shardline.gateway.settings import ApiSettings
 from shardline.model.rope import RopeOverride
 
 FLAGS = [flag for group in BENCH.values() for flag in group]
@@ -206,7 +206,7 @@ def test_help_loads_no_heavy_library(command):
         "-X",
         "importtime",
         "-m",
-        "shardline.gateway.cli",
+        "shardline.cli",
         *command.split(),
         "-h",
     ]

@@ -7,8 +7,8 @@ import tomllib
 import pytest
 import yaml
 
-from shardline.gateway.cli import flags
-from shardline.gateway.cli.parser import parse
+from shardline.cli import flags
+from shardline.cli.parser import parse
 from tests.deploy.tools import CHART, ROOT, Refused, run
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from shardline.gateway.cli import flags
-from shardline.gateway.cli.parser import parse
+from shardline.cli import flags
+from shardline.cli.parser import parse
 from tests.deploy.tools import DEPLOY, run
 
 

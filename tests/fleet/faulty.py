@@ -62,9 +62,9 @@ class FaultyStage(Stage):
 
 
 def main():
+    from shardline.cli.main import main
+    from shardline.fleet import crew
     from shardline.gateway import serve
-    from shardline.gateway.cli.main import main
-    from shardline.gateway.fleet import crew
 
     crew.Stage, site.Probe, serve.take_inventory = FaultyStage, FakeProbe, fake_inventory
     sys.exit(main())

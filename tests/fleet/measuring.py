@@ -38,8 +38,8 @@ class MeasuringStage(Stage):
 
 
 if __name__ == "__main__":
-    from shardline.gateway.cli.main import main
-    from shardline.gateway.fleet import crew
+    from shardline.cli.main import main
+    from shardline.fleet import crew
     from tests.fleet import measuring  # by its real name, which Ray's workers can import
 
     crew.Stage = measuring.MeasuringStage

@@ -5,8 +5,8 @@ import copy
 
 from shardline.engine.messages import Cancel, Submit
 from shardline.engine.request import Request, Update
-from shardline.gateway.fleet.dispatcher import Dispatcher
-from shardline.gateway.fleet.stream import MAX_BACKLOG
+from shardline.fleet.dispatcher import Dispatcher
+from shardline.fleet.stream import MAX_BACKLOG
 
 
 class Inbox(list):
@@ -100,7 +100,7 @@ def test_cancelling_reaches_a_running_request_and_drops_a_held_one():
 
 
 def test_different_prompts_are_spread_by_load():
-    dispatcher = Dispatcher(routes=True)
+    dispatcher = Dispatcher(chooses=True)
     small, large = ready(dispatcher, 0, capacity=4), ready(dispatcher, 1, capacity=8)
     for seed in range(12):
         dispatcher.submit(Request(prompt(seed), 9))
@@ -108,7 +108,7 @@ def test_different_prompts_are_spread_by_load():
 
 
 def test_a_conversation_returns_to_its_cache_until_that_replica_is_overloaded():
-    dispatcher = Dispatcher(routes=True)
+    dispatcher = Dispatcher(chooses=True)
     home, other = ready(dispatcher, 0, 64), ready(dispatcher, 1, 64)
     for turn in range(5):
         dispatcher.submit(Request(prompt(1, 64 + 20 * turn), 9))
@@ -118,7 +118,7 @@ def test_a_conversation_returns_to_its_cache_until_that_replica_is_overloaded():
 
 
 def test_another_key_does_not_follow_the_same_prompt():
-    dispatcher = Dispatcher(routes=True)
+    dispatcher = Dispatcher(chooses=True)
     inboxes = ready(dispatcher, 0), ready(dispatcher, 1)
     for scope in (b"a", b"b"):
         dispatcher.submit(Request(prompt(1), 9, cache_scope=scope))

@@ -1,7 +1,7 @@
 import pytest
 
 from shardline.engine.plan import ReplicaPlan, StagePlan
-from shardline.gateway.fleet.topology import Topology
+from shardline.fleet.topology import Topology
 from shardline.kernels.batch import Limits
 from shardline.worker.stage import NcclRank
 

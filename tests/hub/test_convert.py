@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import save
 from tokenizers import Tokenizer
 
-from shardline.gateway.hub import convert
-from shardline.gateway.hub.errors import HubError
+from shardline.hub import convert
+from shardline.hub.errors import HubError
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.families import read_config
 from tests.hub.stand_in import llama_repository, llama_weights, tokenizer

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from shardline.gateway.hub.fetch import match_quant, model_files
+from shardline.hub.fetch import match_quant, model_files
 from tests.hub.stand_in import Hub, llama_repository
 from tests.support.models import write_model
 
@@ -25,7 +25,7 @@ FILES = [
 ]
 # The real command, on a made-up machine with a 10 GB card.
 WITH_A_GPU = """
-from shardline.gateway.cli import commands, main
+from shardline.cli import commands, main
 from tests.placement.machines import machine
 commands.take_inventory = lambda with_gpus: machine(*[10] * with_gpus)
 raise SystemExit(main.main())

@@ -5,21 +5,20 @@ enter through the residual stream, and results leave by being added to it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 from gguf import GGMLQuantizationType as Q
 
 from shardline.kernels.backend import Norm
-from shardline.kernels.batch import OUTPUT, PAGE_TOKENS, SEQUENCE, Batch, Limits
 from shardline.kernels.reference.backend import ReferenceBackend
 from shardline.kernels.weight import Weight
+from tests.support.batches import LIMITS, Sequences
 from tests.support.models import random_weight
 
 # Each side of every count at which some back end changes kernels.
 BATCH_SIZES = (1, 2, 3, 8, 9, 17, 40, 70, 130, 300, 520)
-LIMITS = Limits(step_tokens=520, outputs=40, pages=160, slots=40, context=2560)
 # Errors are a row's RMS error over the RMS of the results. Half-precision operands cost 0.0005.
 FLOAT_ERROR = 0.004
 
@@ -91,50 +90,5 @@ def identity(ops, hidden, width, column=0):
     return ops.matrix(halves(np.eye(hidden, width, -column)))
 
 
-def outputs(rows, **fields):
-    """Greedy outputs with every filter off, but for `fields`: one value, or one for each row."""
-    records = np.zeros(len(rows), OUTPUT)
-    off = {
-        "slot": -1,
-        "forced": -1,
-        "top_p": 1,
-        "repeat_penalty": 1,
-        "mask": -1,
-        "num_logprobs": -1,
-    }
-    for name, value in (off | {"row": rows, "position": rows} | fields).items():
-        records[name] = value
-    return records
-
-
 def prompts(sizes=BATCH_SIZES):
     return [Sequences().batch({0: size}) for size in sizes]
-
-
-class Sequences:
-    """Makes batches that continue sequences, each in the slot of its number, on scattered pages."""
-
-    def __init__(self, limits=LIMITS):
-        self._free = np.random.default_rng(0).permutation(limits.pages).tolist()
-        self._pages, self.lengths = {}, {}
-
-    def batch(self, counts, **more):
-        """`counts` maps slots to numbers of rows."""
-        records, pages, row = [], [], 0
-        for slot, count in sorted(counts.items(), key=lambda item: item[1] > 1):
-            position, table = self.lengths.get(slot, 0), self._pages.setdefault(slot, [])
-            while len(table) * PAGE_TOKENS < position + count:
-                table.append(self._free.pop())
-            records.append((row, count, position, slot, len(pages)))
-            pages += table
-            row += count
-            self.lengths[slot] = position + count
-        batch = Batch(np.zeros(row, np.int32), np.array(records, SEQUENCE), np.int32(pages))
-        return replace(batch, **more)
-
-    def mixed(self, longest):
-        """Short and long prompts in chunks, then decode beside prefill, then decode alone."""
-        steps = [{0: 1}, {0: 1, 1: 15, 2: 17, 3: 2}, {0: 1, 1: 1, 2: 47, 3: 130}]
-        steps += [{4: min(500, longest - start), 1: 1} for start in range(0, longest, 500)]
-        steps += [{4: 1}, {4: 3, 2: 1}, dict.fromkeys(range(5), 1), dict.fromkeys(range(33), 1)]
-        return [self.batch(counts) for counts in steps]

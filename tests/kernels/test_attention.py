@@ -4,16 +4,8 @@ import numpy as np
 import pytest
 
 from shardline.kernels.backend import Rope
-from tests.kernels.harness import (
-    FLOAT_ERROR,
-    LIMITS,
-    Runner,
-    Sequences,
-    compare,
-    normal,
-    random_matrix,
-    random_norm,
-)
+from tests.kernels.harness import FLOAT_ERROR, Runner, compare, normal, random_matrix, random_norm
+from tests.support.batches import LIMITS, Sequences
 
 # Both sides round the cache to 8 bits, but a value near a boundary may round either way.
 ERRORS = {"f16": FLOAT_ERROR, "q8_0": 0.012}

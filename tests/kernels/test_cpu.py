@@ -14,10 +14,11 @@ from gguf import GGMLQuantizationType as Q
 from shardline.kernels.cpu.library import Library
 from shardline.kernels.weight import Weight
 from tests.kernels.conftest import CPU_BUILDS, LIBRARIES
-from tests.kernels.harness import LIMITS, Runner, Sequences, compare, normal, prompts
+from tests.kernels.harness import Runner, compare, normal, prompts
 from tests.kernels.test_attention import SHAPES, attention
 from tests.kernels.test_deltanet import deltanet
 from tests.kernels.test_experts import experts
+from tests.support.batches import LIMITS, Sequences
 
 MODELS = {
     "attention": (SHAPES["128_group_of_7"], 64),

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from shardline.kernels.backend import DeltaRule
-from tests.kernels.harness import Sequences, compare, normal, random_matrix, random_norm
+from tests.kernels.harness import compare, normal, random_matrix, random_norm
+from tests.support.batches import Sequences
 
 HIDDEN = 64
 

@@ -9,17 +9,16 @@ from shardline.kernels.reference.backend import ReferenceBackend
 from tests.kernels.harness import (
     FLOAT_ERROR,
     Runner,
-    Sequences,
     assert_close,
     compare,
     halves,
     identity,
     normal,
-    outputs,
     prompts,
     random_matrix,
     random_norm,
 )
+from tests.support.batches import Sequences, outputs
 from tests.support.models import random_weight
 
 every_type = pytest.mark.parametrize("kind", sorted(NATIVE_TYPES), ids=lambda kind: kind.name)

@@ -6,7 +6,8 @@ import pytest
 from shardline.kernels.backend import Norm
 from shardline.kernels.batch import EDIT, LAST_SAMPLE, NO_TOKEN
 from shardline.kernels.reference.backend import ReferenceBackend
-from tests.kernels.harness import LIMITS, Runner, Sequences, halves, normal, outputs
+from tests.kernels.harness import Runner, halves, normal
+from tests.support.batches import LIMITS, Sequences, outputs
 
 HIDDEN = ROWS = 64
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import gguf
 
-from benchmarks import synth_gguf
 from shardline.worker.devices.gpus import Gpu
 from shardline.worker.devices.inventory import Inventory
+from tests.support import synth_gguf
 
 GIB = 1 << 30
 

@@ -8,11 +8,11 @@ from functools import cache
 import pytest
 from gguf import GGMLQuantizationType as Q
 
+from shardline.cli.flags import SERVE
+from shardline.cli.parser import parse
+from shardline.cli.settings import placement_settings
 from shardline.engine.placement.errors import DoesNotFitError, PlacementError
 from shardline.engine.placement.planner import Planner
-from shardline.gateway.cli.flags import SERVE
-from shardline.gateway.cli.parser import parse
-from shardline.gateway.cli.settings import placement_settings
 from shardline.kernels.batch import PAGE_TOKENS
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.costs import model_costs

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGMLQuantizationType as Q
 
-from benchmarks import synth_gguf
-from benchmarks.synth_gguf import Shape
 from shardline.kernels.weight import Weight
+from tests.support import synth_gguf
+from tests.support.synth_gguf import Shape
 
 _DENSE = Shape("llama", 4, 256, 4, 2, 64, 512, 512, 1e4, context=4096)
 _EXPERTS = replace(_DENSE, head_size=128, experts=8, experts_used=3, expert_ffn=64)

@@ -14,7 +14,7 @@ import httpx
 import psutil
 
 ROOT = Path(__file__).parents[2]
-SHARDLINE = (sys.executable, "-m", "shardline.gateway.cli")
+SHARDLINE = (sys.executable, "-m", "shardline.cli")
 
 
 def wait_for(condition, what, timeout=120):

@@ -8,7 +8,7 @@ from shardline.kernels.batch import Limits
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.families import read_config
 from shardline.model.shard import Shard
-from tests.kernels.harness import Sequences, outputs
+from tests.support.batches import Sequences, outputs
 
 
 class Pipeline:
@@ -54,6 +54,19 @@ class Pipeline:
             ]
         assert len(rows) == len(positions)
         return positions, np.array(rows)
+
+
+def logprobs(make, limits, checkpoint, chunks):
+    """For each chunk of one sequence's tokens, the model's [rows, vocabulary] log-probabilities."""
+    config = read_config(checkpoint)
+    backend, sequences = make(limits, config.hidden), Sequences(limits)
+    shard = Shard(checkpoint, config, range(len(config.layers)), True, True, backend)
+    for tokens in map(np.int32, chunks):
+        asked = outputs(range(len(tokens)), num_logprobs=config.vocab)
+        frame = backend.upload(sequences.batch({0: len(tokens)}, tokens=tokens, outputs=asked))
+        shard.run(frame)
+        reports = shard.results(frame).outputs().logprobs.values()
+        yield np.array([report.top_logprobs[np.argsort(report.top_tokens)] for report in reports])
 
 
 def divergence(expected, got):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from gguf import TokenType
 
-from benchmarks import synth_gguf
 from shardline.gateway.text.tokenizer import Tokenizer
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.errors import ModelError
+from tests.support import synth_gguf
 
 PRE = "tokenizer.ggml.pre"
 TOKENS = "tokenizer.ggml.tokens"

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+Pooling = Literal["mean", "last"]
+
 
 class Sampling(msgspec.Struct, frozen=True):
     """Defaults are llama-server's. `kernels.batch.OUTPUT` gives the order and the meaning."""
@@ -38,7 +40,7 @@ class Request(msgspec.Struct, frozen=True):
     constraint: Constraint | None = None
     num_logprobs: int | None = None  # alternatives to report with each token
     score_prompt: bool = False  # report the log-probabilities of prompt[1:] too
-    pooling: Literal["mean", "last"] | None = None  # return an embedding; max_tokens is 0
+    pooling: Pooling | None = None  # return an embedding; max_tokens is 0
     cache_prompt: bool = True  # whether cached pages may stand in for the prompt's start
     cache_scope: bytes = b""  # requests share cached pages only within one scope
 

@@ -18,14 +18,14 @@ from shardline.engine.cluster.cluster import Cluster, ClusterError
 from shardline.engine.cluster.site import Site
 from shardline.engine.grammar import Vocabulary
 from shardline.engine.plan import Plan
-from shardline.gateway.fleet.crew import Model
-from shardline.gateway.fleet.errors import FleetError
-from shardline.gateway.fleet.fleet import Fleet
-from shardline.gateway.fleet.settings import FleetSettings
-from shardline.gateway.fleet.tasks import first, together
-from shardline.gateway.fleet.turnstile import Turnstile
+from shardline.fleet.crew import ModelSource
+from shardline.fleet.errors import FleetError
+from shardline.fleet.fleet import Fleet
+from shardline.fleet.settings import FleetSettings
+from shardline.fleet.tasks import first, together
 from shardline.gateway.http.app import create_app
-from shardline.gateway.http.settings import ApiSettings
+from shardline.gateway.http.turnstile import Turnstile
+from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
 from shardline.worker.devices.inventory import Inventory, take_inventory
@@ -68,7 +68,7 @@ def serve(
         tokenizer = text.tokenizer
         vocabulary = Vocabulary(tokenizer.pieces, tokenizer.control_tokens, tokenizer.end_tokens)
         cluster = Cluster(settings.ray_address)
-        fleet = Fleet(settings, Model(checkpoint.path.absolute(), vocabulary), cluster)
+        fleet = Fleet(settings, ModelSource(checkpoint.path.absolute(), vocabulary), cluster)
         config = uvicorn.Config(
             Turnstile(create_app(api, checkpoint, text, fleet)),
             access_log=False,

@@ -18,6 +18,7 @@ from shardline.model.families import read_config
 from shardline.model.rope import RopeOverride
 from shardline.model.shard import Shard
 from shardline.worker.channels import Channels, Inbox, Network, Stopped
+from shardline.worker.devices.names import CPU
 from shardline.worker.links import LinkBroken, Sink, SocketSink, SocketSource, Source
 from shardline.worker.loop import StageLoop
 from shardline.worker.wire import Step
@@ -131,7 +132,7 @@ class Stage:
         )
 
     def _create_backend(self) -> Backend:
-        if self._spec.device == "CPU":
+        if self._spec.device == CPU:
             from shardline.kernels.cpu.backend import CpuBackend
 
             # For this thread and the pool that it starts. They fill every core, and the gateway

@@ -18,6 +18,7 @@ from shardline.model.errors import ModelError
 from shardline.worker.devices.gpus import Gpu
 from shardline.worker.devices.inventory import Inventory, take_inventory
 from shardline.worker.devices.launch_queues import LaunchQueues
+from shardline.worker.devices.names import CPU
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -101,7 +102,7 @@ class Site:
     def _fit(self, stage: StagePlan, inventory: Inventory, planned: int) -> StagePlan | None:
         # Mapped weights and untouched pages count as available, so go by the plan as well.
         host_bytes = min(inventory.available_bytes, inventory.total_bytes - planned)
-        if stage.device == "CPU":
+        if stage.device == CPU:
             threads = min(stage.threads, inventory.threads)
             fits = stage.memory_bytes <= host_bytes
             return replace(stage, node=inventory.node, threads=threads) if fits else None

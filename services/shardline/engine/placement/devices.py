@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from shardline.engine.placement.settings import CPU
 from shardline.worker.devices.gpus import Gpu
 from shardline.worker.devices.inventory import Inventory
+from shardline.worker.devices.names import CPU
 
 
 @dataclass(frozen=True)

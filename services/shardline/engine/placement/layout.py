@@ -6,10 +6,10 @@ from itertools import cycle, islice
 from shardline.engine.placement.devices import Device, list_devices
 from shardline.engine.placement.errors import PlacementError, spell_bytes
 from shardline.engine.placement.footprint import Layout, Stage
-from shardline.engine.placement.settings import CPU
 from shardline.engine.placement.sizing import Sizer
 from shardline.engine.placement.split import balanced_split, proportional_split
 from shardline.worker.devices.inventory import Inventory
+from shardline.worker.devices.names import CPU
 
 # Free memory is compared in steps of this size, so that like GPUs are taken in their order.
 _FREE_STEP = 512 << 20

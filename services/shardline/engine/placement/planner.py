@@ -10,12 +10,13 @@ from shardline.engine.placement.devices import Pool
 from shardline.engine.placement.errors import DoesNotFitError, PlacementError, spell_bytes
 from shardline.engine.placement.footprint import Layout
 from shardline.engine.placement.layout import LayoutChooser
-from shardline.engine.placement.settings import CPU, PlacementSettings
+from shardline.engine.placement.settings import PlacementSettings
 from shardline.engine.placement.sizing import Sizer, Sizes
 from shardline.engine.plan import Plan, ReplicaPlan, StagePlan
 from shardline.model.costs import ModelCosts
 from shardline.worker.devices.inventory import Inventory
 from shardline.worker.devices.launch_queues import decide_launch_queues
+from shardline.worker.devices.names import CPU
 
 _CONTEXT_STEP = 256  # a suggested `-c` is a multiple of this
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-CPU = "CPU"
-ANY_GPU = "gpu"
+from shardline.worker.devices.names import CPU
 
 
 @dataclass(frozen=True)

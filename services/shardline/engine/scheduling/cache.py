@@ -63,7 +63,9 @@ class Cache:
             # One for this conversation's next turn, and one where it parts from another: that is
             # the end of something shared, such as a system prompt.
             ends = {(len(sequence.request.prompt) - _REWRITTEN_TOKENS) // PAGE_TOKENS, matched}
-            sequence.stops = sorted(end * PAGE_TOKENS for end in ends if end > len(shared))
+            sequence.snapshot_points = sorted(
+                end * PAGE_TOKENS for end in ends if end > len(shared)
+            )
         return True
 
     def publish(self, sequence: Sequence) -> None:
@@ -72,8 +74,10 @@ class Cache:
         new = slice(sequence.published, min(sequence.scheduled // PAGE_TOKENS, len(sequence.keys)))
         self.pages.publish(sequence.keys[new], sequence.pages[new])
         sequence.published = new.stop
-        if sequence.stops and sequence.stops[0] == sequence.scheduled:
-            self._snapshot(sequence.keys[sequence.stops.pop(0) // PAGE_TOKENS - 1], sequence.slot)
+        if sequence.snapshot_points and sequence.snapshot_points[0] == sequence.scheduled:
+            self._snapshot(
+                sequence.keys[sequence.snapshot_points.pop(0) // PAGE_TOKENS - 1], sequence.slot
+            )
 
     def release(self, sequence: Sequence, sound: bool = True) -> None:
         """What is not `sound` may hold NaNs, and is kept from later sequences."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from shardline.engine.plan import ReplicaPlan
 from shardline.engine.request import Request, TokenLogprobs, Update
+from shardline.engine.scheduling.builder import StepBuilder
 from shardline.engine.scheduling.cache import Cache
-from shardline.engine.scheduling.draft import Draft
 from shardline.engine.scheduling.sequence import Sequence
 from shardline.engine.statistics import Counters, Load
 from shardline.kernels.batch import NO_TOKEN, PAGE_TOKENS
@@ -35,7 +35,7 @@ class Scheduler:
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: list[Sequence] = []  # oldest first
         self._alone: Sequence | None = None
-        self._in_flight: deque[Draft] = deque()
+        self._in_flight: deque[StepBuilder] = deque()
         self._updates: dict[int, Update] = {}
 
     @property
@@ -80,20 +80,20 @@ class Scheduler:
         # A step for each stage, or with one stage a second that waits on the device.
         if len(self._in_flight) >= max(self._num_stages, 2):
             return None
-        draft = Draft()
+        builder = StepBuilder()
         if self._alone:
             chunks = self._choose_alone(self._alone, now)
         else:
-            prefilling = self._add_decodes(draft)
-            chunks = self._choose_chunks(draft, prefilling, now)
+            prefilling = self._add_decodes(builder)
+            chunks = self._choose_chunks(builder, prefilling, now)
         for sequence, count in sorted(chunks, key=lambda chunk: chunk[1] > 1):
-            draft.add_chunk(sequence, count)
-        if not draft.num_sequences:
+            builder.add_chunk(sequence, count)
+        if not builder.num_sequences:
             return None
-        step = draft.finish(self._cache.take_copies())
+        step = builder.finish(self._cache.take_copies())
         for sequence, _ in chunks:
             self._cache.publish(sequence)
-        self._in_flight.append(draft)
+        self._in_flight.append(builder)
         return step
 
     def complete(self, result: StepResult, seconds: float) -> list[tuple[int, int]]:
@@ -101,30 +101,30 @@ class Scheduler:
 
         Returns the id and the new token of each sequence that now waits for a mask.
         """
-        draft = self._in_flight.popleft()
-        self._count(draft, seconds)
-        for sequence, turn, outputs in draft.scores:
+        builder = self._in_flight.popleft()
+        self._count(builder, seconds)
+        for sequence, turn, outputs in builder.scores:
             if sequence.turn == turn:
                 self._take_scores(sequence, result, outputs)
-        for (sequence, turn), data in zip(draft.pools, result.sums, strict=True):
+        for (sequence, turn), data in zip(builder.sums, result.sums, strict=True):
             if sequence.turn == turn:
                 rows = np.frombuffer(data, np.float32).astype(np.float64)
                 sequence.pooled = rows if sequence.pooled is None else sequence.pooled + rows
         unmasked = []
-        for sequence, turn, output in draft.samples:
+        for sequence, turn, output in builder.samples:
             if sequence.turn == turn:
                 self._take_sample(sequence, result, output)
                 if sequence.constrained and sequence.running:
                     sequence.mask = None
                     unmasked.append((sequence.id, sequence.tokens[-1]))
-        for sequence, turn in draft.endings:
+        for sequence, turn in builder.endings:
             if sequence.turn == turn:
                 self._end_prompt(sequence)
         return unmasked
 
     # Building a step
 
-    def _add_decodes(self, draft: Draft) -> list[Sequence]:
+    def _add_decodes(self, builder: StepBuilder) -> list[Sequence]:
         """Returns the running sequences that have prompt tokens left."""
         looks_ahead = self._num_stages == 1
         room = len(self._running)
@@ -143,7 +143,7 @@ class Scheduler:
                 and sequence.mask is not None
                 and (position < len(sequence.pages) * PAGE_TOKENS or self._grow(sequence))
             ):
-                draft.add_decode(sequence)
+                builder.add_decode(sequence)
                 room -= 1
         return prefilling
 
@@ -164,12 +164,12 @@ class Scheduler:
         self._counters.preemptions += 1
 
     def _choose_chunks(
-        self, draft: Draft, prefilling: list[Sequence], now: float
+        self, builder: StepBuilder, prefilling: list[Sequence], now: float
     ) -> list[tuple[Sequence, int]]:
         if not prefilling and not self._waiting:
             return []
-        rows = self._limits.step_tokens - draft.decode_rows
-        outputs = self._limits.outputs - draft.decode_rows
+        rows = self._limits.step_tokens - builder.decode_rows
+        outputs = self._limits.outputs - builder.decode_rows
         if self._num_stages > 1:
             rows = min(rows, self._prompt_share(prefilling))
         chunks = []
@@ -265,12 +265,12 @@ class Scheduler:
             update.embedding = (sequence.pooled / rows).tolist()
         self.end(sequence.id, "length")
 
-    def _count(self, draft: Draft, seconds: float) -> None:
+    def _count(self, builder: StepBuilder, seconds: float) -> None:
         counters = self._counters
         counters.steps += 1
-        counters.step_sequences += draft.num_sequences
-        counters.prompt_tokens += draft.prompt_rows
-        prompt_share = draft.prompt_rows / (draft.prompt_rows + draft.decode_rows)
+        counters.step_sequences += builder.num_sequences
+        counters.prompt_tokens += builder.prompt_rows
+        prompt_share = builder.prompt_rows / (builder.prompt_rows + builder.decode_rows)
         counters.prompt_seconds += seconds * prompt_share
         counters.decode_seconds += seconds * (1 - prompt_share)
 
@@ -296,5 +296,5 @@ class Scheduler:
 def _chunk_size(sequence: Sequence, rows: int, outputs: int) -> int:
     if sequence.mask is None:
         return 0
-    end = sequence.stops[0] if sequence.stops else sequence.prefill_end
+    end = sequence.snapshot_points[0] if sequence.snapshot_points else sequence.prefill_end
     return min(end - sequence.scheduled, min(rows, outputs) if sequence.scoring else rows)

@@ -59,7 +59,7 @@ class Sequence:
         self.published = cached_pages
         self.scheduled = cached_pages * PAGE_TOKENS
         self.prefill_end = len(self.tokens)
-        self.stops: list[int] = []  # where chunks must end, for a snapshot of recurrent state
+        self.snapshot_points: list[int] = []  # where chunks must end, to keep recurrent state
         self.pooled: NDArray[np.float64] | None = None  # the sum of its rows so far
 
     def halt(self) -> None:

@@ -6,12 +6,12 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardline.engine.request import Constraint, Request
+from shardline.engine.request import Constraint, Pooling, Request
 from shardline.gateway.generation.constraints import Constraints
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job, RawPrompt
 from shardline.gateway.generation.sampling import SEEDS, first_seed, resolve_sampling
-from shardline.gateway.http.settings import ApiSettings, Pooling
+from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.chat import Chat
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.grammar import Shape, json_shape

@@ -4,9 +4,9 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator
 
-from shardline.gateway.fleet.errors import Unavailable
-from shardline.gateway.fleet.fleet import Fleet
-from shardline.gateway.fleet.stream import Stream
+from shardline.fleet.errors import Unavailable
+from shardline.fleet.fleet import Fleet
+from shardline.fleet.stream import Stream
 from shardline.gateway.generation.choice import Choice, Delta
 from shardline.gateway.generation.errors import GenerationFailed
 from shardline.gateway.generation.prepare import Task

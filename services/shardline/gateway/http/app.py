@@ -5,7 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from shardline.gateway.fleet.fleet import Fleet
+from shardline.fleet.fleet import Fleet
 from shardline.gateway.http.access import Keys
 from shardline.gateway.http.errors import EXPECTED_ERRORS, handle_error
 from shardline.gateway.http.exchange import ExchangeMiddleware
@@ -15,7 +15,7 @@ from shardline.gateway.http.routes.status import add_status_routes
 from shardline.gateway.http.routes.text import add_text_routes
 from shardline.gateway.http.routing import Routes
 from shardline.gateway.http.service import Service
-from shardline.gateway.http.settings import ApiSettings
+from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
 

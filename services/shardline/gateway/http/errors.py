@@ -6,8 +6,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from shardline.fleet.errors import QueueFull, Unavailable
 from shardline.gateway.dialects.base import Error, ErrorDetail, encode
-from shardline.gateway.fleet.errors import QueueFull, Unavailable
 from shardline.gateway.generation.errors import GenerationFailed, PromptTooLong
 from shardline.gateway.text.errors import RequestError
 

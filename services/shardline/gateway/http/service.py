@@ -9,12 +9,13 @@ from typing import TypeVar
 from gguf import PoolingType
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
-from shardline.gateway.fleet.fleet import Fleet
+from shardline.engine.request import Pooling
+from shardline.fleet.fleet import Fleet
 from shardline.gateway.generation.prepare import Preparer
 from shardline.gateway.generation.run import Generator
-from shardline.gateway.http.settings import ApiSettings, Pooling
 from shardline.gateway.metrics.fleet import FleetCollector
 from shardline.gateway.metrics.requests import RequestMetrics
+from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
 

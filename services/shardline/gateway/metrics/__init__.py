@@ -1,1 +1,1 @@
-"""What operators watch: Prometheus series and logs."""
+"""What operators watch: the Prometheus series."""

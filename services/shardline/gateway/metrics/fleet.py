@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shardline.gateway.fleet.status import FleetStatus
+from shardline.fleet.status import FleetStatus
 
 # Name, attribute of the status, and meaning. A name that ends in _total is a counter.
 _FLEET = (

@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from shardline.fleet.errors import Unavailable
 from shardline.gateway.dialects.native import GenerationSettings
-from shardline.gateway.fleet.errors import Unavailable
 from shardline.gateway.generation.choice import Choice
 from shardline.gateway.http.routing import Routes, json_response
 from shardline.gateway.http.service import Service

@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
-from shardline.engine.request import Sampling
+from shardline.engine.request import Pooling, Sampling
 from shardline.gateway.text.parsing.pieces import ReasoningFormat
-
-Pooling = Literal["mean", "last"]
 
 
 @dataclass(frozen=True)

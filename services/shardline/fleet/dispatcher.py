@@ -7,8 +7,8 @@ from typing import Protocol
 
 from shardline.engine.messages import Cancel, Submit
 from shardline.engine.request import Request, Update
-from shardline.gateway.fleet.router import Occupancy, Router
-from shardline.gateway.fleet.stream import Stream
+from shardline.fleet.chooser import Occupancy, ReplicaChooser
+from shardline.fleet.stream import Stream
 
 # A stream that was present at this many failures without a new token becomes a suspect: suspects
 # run one at a time, each with a replica's steps to itself. Two more failures convict it.
@@ -30,9 +30,9 @@ class _Attempt:
 class Dispatcher:
     """A stream is in an attempt, or held for one, or paused by its reader."""
 
-    def __init__(self, routes: bool = False) -> None:
+    def __init__(self, chooses: bool = False) -> None:
         self.replays = 0
-        self._router = Router() if routes else None
+        self._chooser = ReplicaChooser() if chooses else None
         self._ready: dict[int, tuple[Target, int]] = {}  # with how many requests it runs at once
         self._streams: dict[Stream, _Attempt | None] = {}
         self._by_attempt: dict[int, Stream] = {}
@@ -61,8 +61,8 @@ class Dispatcher:
 
     def replica_lost(self, replica: int) -> None:
         del self._ready[replica]
-        if self._router:
-            self._router.forget(replica)
+        if self._chooser:
+            self._chooser.forget(replica)
         lost = [each for each, at in self._streams.items() if at and at.replica == replica]
         for stream in [self._on_trial] if self._on_trial in lost else lost:
             stream.strikes += 1
@@ -117,9 +117,9 @@ class Dispatcher:
 
     def _attempt(self, stream: Stream) -> None:
         replica = next(iter(self._ready))
-        if self._router:
+        if self._chooser:
             ready = {i: Occupancy(self._loads[i], size) for i, (_, size) in self._ready.items()}
-            replica = self._router.choose(stream.request, ready)
+            replica = self._chooser.choose(stream.request, ready)
         attempt = self._streams[stream] = _Attempt(next(self._ids), replica)
         self._by_attempt[attempt.id] = stream
         self._loads[replica] += 1

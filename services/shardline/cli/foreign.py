@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardline.gateway.cli.parser import IGNORED, Flag
-from shardline.gateway.cli.values import boolean, number
+from shardline.cli.parser import IGNORED, Flag
+from shardline.cli.values import boolean, number
 
 _HARMLESS = """
 -tb --threads-batch N

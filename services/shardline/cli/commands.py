@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardline.cli import report
+from shardline.cli.parser import Options, UsageError
+from shardline.cli.settings import api_settings, fleet_settings, placement_settings
 from shardline.engine.cluster.node import run_node
 from shardline.engine.cluster.site import survey
 from shardline.engine.placement.planner import Planner
 from shardline.engine.plan import Plan
-from shardline.gateway.cli import report
-from shardline.gateway.cli.parser import Options, UsageError
-from shardline.gateway.cli.settings import api_settings, fleet_settings, placement_settings
-from shardline.gateway.fleet.settings import FleetSettings
-from shardline.gateway.http.settings import ApiSettings
+from shardline.fleet.settings import FleetSettings
+from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.costs import model_costs
@@ -96,12 +96,6 @@ def node(options: Options) -> int:
     return run_node(host, port, options.get("join"))
 
 
-def bench(options: Options) -> int:
-    from shardline.gateway.cli.bench import bench
-
-    return bench(options)
-
-
 def _list_devices(options: Options) -> int:
     nodes = _inventories(fleet_settings(options, placement_settings(options)))
     print("\n".join(report.device_lines(nodes)))
@@ -120,7 +114,7 @@ def _model_path(options: Options) -> Path:
         raise UsageError("name a model, with -m FILE or -hf USER/REPO[:QUANT].")
     if isinstance(model, Path):
         return model
-    from shardline.gateway.hub.fetch import fetch_model
+    from shardline.hub.fetch import fetch_model
 
     offline = options.get("offline", False)
     return fetch_model(model, options.get("hf_file"), offline, options.get("hf_token"))

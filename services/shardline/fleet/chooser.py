@@ -18,7 +18,7 @@ class Occupancy:
     capacity: int
 
 
-class Router:
+class ReplicaChooser:
     def __init__(self) -> None:
         self._homes: OrderedDict[bytes, int] = OrderedDict()  # by page key, oldest first
 

@@ -12,13 +12,14 @@ from shardline.engine.engine import EpochSpec
 from shardline.engine.messages import Cancel, Report, Submit
 from shardline.engine.request import Update
 from shardline.engine.statistics import Counters, Load, StageCounters, Statistics
-from shardline.gateway.fleet.crew import Crew
-from shardline.gateway.fleet.errors import FleetError
-from shardline.gateway.fleet.settings import FleetSettings
-from shardline.gateway.fleet.status import ReplicaState
-from shardline.gateway.fleet.tasks import first, together
-from shardline.gateway.fleet.worker import Failure, Worker
+from shardline.fleet.crew import Crew
+from shardline.fleet.errors import FleetError
+from shardline.fleet.seat import Failure, Seat
+from shardline.fleet.settings import FleetSettings
+from shardline.fleet.status import ReplicaState
+from shardline.fleet.tasks import first, together
 from shardline.worker.channels import Channels, Inbox
+from shardline.worker.devices.names import CPU
 from shardline.worker.stage import Wiring
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Replica:
         self._on_state = on_state
         self._on_updates = on_updates
         self._warmup_timeout = settings.warmup_timeout
-        on_cpu = any(stage.device == "CPU" for stage in crew.plan.stages)
+        on_cpu = any(stage.device == CPU for stage in crew.plan.stages)
         self._step_timeout = settings.step_timeout or (
             _CPU_STEP_SECONDS if on_cpu else _GPU_STEP_SECONDS
         )
@@ -93,16 +94,16 @@ class Replica:
         crew.enter("warm-up")
         engine = await crew.engine.call("open", cluster.network(None), timeout=timeout)
         addresses = await together(
-            worker.call("open", cluster.network(plan.node), timeout=timeout)
-            for worker, plan in zip(crew.stages, crew.plan.stages, strict=True)
+            seat.call("open", cluster.network(plan.node), timeout=timeout)
+            for seat, plan in zip(crew.stages, crew.plan.stages, strict=True)
         )
         nccl_id = b""
         if ranks := crew.topology.nccl_stages:
             nccl_id = await crew.stages[ranks[0]].call("nccl_id", timeout=self._warmup_timeout)
         next_stages = [*(each.activations for each in addresses[1:]), None]
         stages = [
-            self._run_stage(worker, Wiring(engine, after, crew.topology.nccl_rank(index, nccl_id)))
-            for index, (worker, after) in enumerate(zip(crew.stages, next_stages, strict=True))
+            self._run_stage(seat, Wiring(engine, after, crew.topology.nccl_rank(index, nccl_id)))
+            for index, (seat, after) in enumerate(zip(crew.stages, next_stages, strict=True))
         ]
 
         channels = Channels(cluster.network(None))
@@ -121,9 +122,9 @@ class Replica:
             channels.close()
         raise AssertionError("an epoch ends only by a failure")
 
-    async def _run_stage(self, worker: Worker, wiring: Wiring) -> NoReturn:
-        cause = await worker.call("run", wiring)
-        raise Failure(f"{worker.name} lost its link during {worker.phase}: {cause}", None)
+    async def _run_stage(self, seat: Seat, wiring: Wiring) -> NoReturn:
+        cause = await seat.call("run", wiring)
+        raise Failure(f"{seat.name} lost its link during {seat.phase}: {cause}", None)
 
     async def _run_engine(self, spec: EpochSpec) -> NoReturn:
         late = await self.crew.engine.call("run", spec)

@@ -11,7 +11,7 @@ _pack_output = struct.Struct("".join(OUTPUT[name].char for name in OUTPUT.names 
 _NEUTRAL_SAMPLER = (0, 0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0)
 
 
-class Draft:
+class StepBuilder:
     """Add the sequences of one row first."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class Draft:
         # Each entry starts with a sequence and its turn.
         self.samples: list[tuple[Sequence, int, int]] = []  # the output
         self.scores: list[tuple[Sequence, int, range]] = []  # the outputs
-        self.pools: list[tuple[Sequence, int]] = []  # in the order of `StepResult.sums`
+        self.sums: list[tuple[Sequence, int]] = []  # in the order of `StepResult.sums`
         self.endings: list[tuple[Sequence, int]] = []  # those that end without a sample
 
         self._tokens = array("i")
@@ -53,7 +53,7 @@ class Draft:
         pooling = sequence.request.pooling
         if pooling == "mean" or (pooling and last):
             self._pooled.append((row if pooling == "mean" else row + count - 1, row + count))
-            self.pools.append((sequence, sequence.turn))
+            self.sums.append((sequence, sequence.turn))
         if last and stop < sequence.final_length:
             self._add_sample(sequence, row + count - 1, stop - 1)
         elif last:

@@ -1,9 +1,12 @@
 """The flags of each command. A key is the name of a settings field wherever there is one."""
 
-from shardline.gateway.cli import values
-from shardline.gateway.cli.foreign import FOREIGN
-from shardline.gateway.cli.parser import Flag, Groups
-from shardline.gateway.cli.values import automatic, boolean, choice, number
+from typing import get_args
+
+from shardline.cli import values
+from shardline.cli.foreign import FOREIGN
+from shardline.cli.parser import Flag, Groups
+from shardline.cli.values import automatic, boolean, choice, number
+from shardline.engine.request import Pooling
 
 _COUNT = number(int, 1)
 _SECONDS = number(float, 0.001)
@@ -102,7 +105,7 @@ _HTTP = (
     Flag("--slots", "slots", variable="LLAMA_ARG_ENDPOINT_SLOTS"),
     Flag("--no-slots", "slots", "turn /slots off", implied="off"),
     Flag("--pooling", "pooling", "for embeddings: mean or last (default: the file's, or mean)",
-         "KIND", choice("mean", "last", refused="none cls rank"), "LLAMA_ARG_POOLING"),
+         "KIND", choice(*get_args(Pooling), refused="none cls rank"), "LLAMA_ARG_POOLING"),
 )
 
 _RELIABILITY = (

@@ -9,13 +9,13 @@ from shardline.engine.cluster.actor import Actor, ActorError
 class Failure(Exception):
     """Ends an epoch. The message says what happened to whom, and in which phase."""
 
-    def __init__(self, message: str, culprit: "Worker | None", hang: bool = False) -> None:
+    def __init__(self, message: str, culprit: "Seat | None", hang: bool = False) -> None:
         super().__init__(message)
         self.culprit = culprit
         self.hang = hang
 
 
-class Worker:
+class Seat:
     def __init__(self, name: str) -> None:
         self.name = name
         self.phase = ""  # what it is doing, for messages

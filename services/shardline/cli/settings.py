@@ -3,18 +3,19 @@
 from dataclasses import fields
 from typing import Any
 
-from shardline.engine.placement.settings import CPU, PlacementSettings
+from shardline.cli.parser import Options, UsageError
+from shardline.cli.values import LARGEST
+from shardline.engine.placement.settings import PlacementSettings
 from shardline.engine.request import Sampling
-from shardline.gateway.cli.parser import Options, UsageError
-from shardline.gateway.cli.values import LARGEST
-from shardline.gateway.fleet.settings import FleetSettings
-from shardline.gateway.http.settings import ApiSettings
+from shardline.fleet.settings import FleetSettings
+from shardline.gateway.settings import ApiSettings
 from shardline.model.rope import RopeOverride
+from shardline.worker.devices.names import ANY_GPU, CPU
 
 
 def placement_settings(options: Options) -> PlacementSettings:
     chosen = _fields(PlacementSettings, options)
-    if options.get("devices") == ("gpu",):
+    if options.get("devices") == (ANY_GPU,):
         if options.get("gpu_layers") == 0:
             raise UsageError("-dev gpu rules out the CPU, and -ngl 0 rules out GPUs.")
         chosen.update(devices=(), gpu_only=True)

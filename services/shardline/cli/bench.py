@@ -4,21 +4,22 @@ import asyncio
 import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 
-from shardline.gateway.bench.cases import Case, Result, choose_cases
-from shardline.gateway.bench.load import Target, run_cases
-from shardline.gateway.bench.server import running
-from shardline.gateway.cli.parser import Options, UsageError
-from shardline.gateway.cli.report import print_table
+from shardline.bench.cases import Case, Result, choose_cases
+from shardline.bench.load import Target, run_cases
+from shardline.bench.server import running
+from shardline.cli.parser import Options, UsageError
+from shardline.cli.report import print_table
 
 _HEADERS = ("Clients", "Prompt", "Output", "Total tok/s", "Stream tok/s", "First token ms")
 
 
-def bench(options: Options) -> int:
+def bench(options: Options, serve: Callable[[Options], int]) -> int:
+    """Without a URL, it calls `serve` in a process of its own."""
     if "url" not in options and "model" not in options:
         raise UsageError("name a model with -m or -hf, or a running server with --url.")
 
@@ -27,8 +28,8 @@ def bench(options: Options) -> int:
         suite = options.get("suite", "cpu" if target.on_cpu else "gpu")
         return choose_cases(suite, options.get("clients", ()), **shape)
 
-    server = nullcontext(options["url"]) if "url" in options else running(partial(_serve, options))
-    with server as url:
+    start = partial(_serve, serve, options)
+    with nullcontext(options["url"]) if "url" in options else running(start) as url:
         key = next(iter(options.get("api_keys", ())), None)
         target, results = asyncio.run(run_cases(url, key, cases))
     if options.get("json"):
@@ -38,12 +39,10 @@ def bench(options: Options) -> int:
     return 0
 
 
-def _serve(options: Options, host: str, port: int) -> None:
-    from shardline.gateway.cli.main import run
-
+def _serve(serve: Callable[[Options], int], options: Options, host: str, port: int) -> None:
     logging.getLogger("shardline.gateway.http.exchange").disabled = True  # a line for each
     sys.stdout = sys.stderr
-    sys.exit(run("serve", {**options, "host": host, "port": port, "api_prefix": ""}))
+    sys.exit(serve({**options, "host": host, "port": port, "api_prefix": ""}))
 
 
 def _record(result: Result) -> dict[str, object]:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from shardline.gateway.hub.convert import converted_model
-from shardline.gateway.hub.errors import HubError
-from shardline.gateway.hub.repository import Repository
+from shardline.hub.convert import converted_model
+from shardline.hub.errors import HubError
+from shardline.hub.repository import Repository
 
 DEFAULT_QUANT = "Q4_K_M"
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")

@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 
 import aiohttp
 
-from shardline.gateway.bench.errors import BenchError
+from shardline.bench.errors import BenchError
 
 HOST = "127.0.0.1"
 _POLL_SECONDS = 0.25

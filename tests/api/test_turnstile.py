@@ -1,6 +1,6 @@
 import asyncio
 
-from shardline.gateway.fleet.turnstile import Turnstile
+from shardline.gateway.http.turnstile import Turnstile
 
 
 def test_a_probe_overtakes_a_burst_and_running_requests_hold_no_place():

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from shardline.gateway.bench.cases import Case, Result
-from shardline.gateway.bench.errors import BenchError
+from shardline.bench.cases import Case, Result
+from shardline.bench.errors import BenchError
+from shardline.worker.devices.names import CPU
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ async def _describe(session: aiohttp.ClientSession, url: str) -> Target:
         model = json.loads(await reply.read())["data"][0]
     async with session.get(f"{url}/cluster") as reply:
         replicas = (await reply.json())["replicas"] if reply.ok else []
-    on_cpu = any(stage["device"] == "CPU" for replica in replicas for stage in replica["stages"])
+    on_cpu = any(stage["device"] == CPU for replica in replicas for stage in replica["stages"])
     meta = model.get("meta") or {}
     return Target(url, model["id"], meta.get("n_vocab", _HIGHEST_ID), meta.get("n_ctx"), on_cpu)
 

@@ -10,14 +10,14 @@ from shardline.engine.cluster.cluster import Cluster
 from shardline.engine.cluster.site import Site
 from shardline.engine.plan import Plan
 from shardline.engine.request import Request
-from shardline.gateway.fleet.crew import Crew, Model
-from shardline.gateway.fleet.dispatcher import Dispatcher
-from shardline.gateway.fleet.errors import FleetError, QueueFull, Unavailable
-from shardline.gateway.fleet.replica import Replica
-from shardline.gateway.fleet.settings import FleetSettings
-from shardline.gateway.fleet.status import FleetState, FleetStatus, ReplicaStatus, StageStatus
-from shardline.gateway.fleet.stream import Stream
-from shardline.gateway.fleet.tasks import first
+from shardline.fleet.crew import Crew, ModelSource
+from shardline.fleet.dispatcher import Dispatcher
+from shardline.fleet.errors import FleetError, QueueFull, Unavailable
+from shardline.fleet.replica import Replica
+from shardline.fleet.settings import FleetSettings
+from shardline.fleet.status import FleetState, FleetStatus, ReplicaStatus, StageStatus
+from shardline.fleet.stream import Stream
+from shardline.fleet.tasks import first
 from shardline.kernels.batch import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _DOWN = "No worker came back in time after a failure."
 class Fleet:
     """Every method belongs to the event loop's thread."""
 
-    def __init__(self, settings: FleetSettings, model: Model, cluster: Cluster) -> None:
+    def __init__(self, settings: FleetSettings, model: ModelSource, cluster: Cluster) -> None:
         self.started = asyncio.Event()  # set once a replica has been ready
         self._settings = settings
         self._model = model
@@ -73,7 +73,7 @@ class Fleet:
     async def run(self, plan: Plan, site: Site) -> NoReturn:
         """Serve until cancelled, or raise `FleetError`."""
         self._plan = plan
-        self._dispatcher = Dispatcher(routes=len(plan.replicas) > 1)
+        self._dispatcher = Dispatcher(chooses=len(plan.replicas) > 1)
         settings, cluster, deliver = self._settings, self._cluster, self._dispatcher.deliver
         for index, each in enumerate(plan.replicas):
             crew = Crew(f"replica {index}", each, self._model, settings, cluster)
@@ -143,19 +143,19 @@ class Fleet:
     def _describe(self, replica: Replica) -> dict[str, Any]:
         crew = replica.crew
         stages = []
-        for worker, plan, link in zip(
+        for seat, plan, link in zip(
             crew.stages, crew.plan.stages, crew.topology.links, strict=True
         ):
             queues = plan.launch_queues
             stages.append(
                 {
-                    "pid": worker.pid,
+                    "pid": seat.pid,
                     "node": self._cluster.node(plan.node).ip,
                     "device": plan.device,
                     "layers": [plan.layers[0], plan.layers[-1]] if plan.layers else [],
                     "link": link,
                     "launch_queues": queues and {"scale": queues.scale, "reason": queues.reason},
-                    "restarts": worker.restarts,
+                    "restarts": seat.restarts,
                 }
             )
         return {
@@ -173,14 +173,14 @@ def _status(replica: Replica) -> ReplicaStatus:
         StageStatus(
             plan.device,
             plan.launch_queues.scale if plan.launch_queues else None,
-            worker.restarts,
+            seat.restarts,
             counters.steps,
             counters.busy_seconds,
             counters.link_seconds,
             counters.memory_bytes,
             counters.stalled_seconds,
         )
-        for worker, plan, counters in zip(
+        for seat, plan, counters in zip(
             crew.stages, crew.plan.stages, statistics.stages, strict=True
         )
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardline.gateway.cli.values import boolean
+from shardline.cli.values import boolean
 
 # What the user gave, by `Flag.key`. Defaults live with the settings that the keys name.
 Options = dict[str, Any]

@@ -15,8 +15,8 @@ from gguf import GGMLQuantizationType as Type
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from shardline.gateway.hub.progress import progress_class
-from shardline.gateway.hub.vocabulary import add_vocabulary
+from shardline.hub.progress import progress_class
+from shardline.hub.vocabulary import add_vocabulary
 
 Config = Mapping[str, Any]
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shardline.worker.devices.names import ANY_GPU, CPU
+
 T = TypeVar("T", int, float)
 
 ALL_LAYERS = 1 << 20
@@ -65,9 +67,9 @@ def devices(text: str) -> tuple[str, ...]:
     """("gpu",), or the stages in order."""
     names = tuple(name.upper() for name in comma_list(text))
     if names == ("NONE",):
-        return ("CPU",)
+        return (CPU,)
     if names == ("GPU",):
-        return ("gpu",)
+        return (ANY_GPU,)
     if not all(re.fullmatch(r"CPU|CUDA\d+", name) for name in names):
         raise _expected("none, gpu, or a list such as CUDA0,CUDA1 or CPU,CUDA0", text)
     return names

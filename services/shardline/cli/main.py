@@ -1,24 +1,19 @@
-"""The entry point: picks the command, and ends a user's error with one message and status 1."""
+"""The entry point: picks the command and reads its flags."""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardline.gateway.cli import flags
-from shardline.gateway.cli.parser import (
+from shardline.cli import flags
+from shardline.cli.parser import (
     HELP_FLAGS,
-    IGNORED,
     Groups,
-    Options,
     UsageError,
     format_help,
     parse,
 )
-from shardline.gateway.metrics.logs import configure_logging
-
-log = logging.getLogger(__name__)
+from shardline.cli.running import run
 
 INTERRUPTED = 130
 
@@ -82,28 +77,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return run(name, options)
     except KeyboardInterrupt:
         return INTERRUPTED
-
-
-def run(name: str, options: Options) -> int:
-    level = logging.DEBUG if options.get("verbose") else logging.INFO
-    configure_logging(options.get("log_format", "text"), level)
-    if ignored := options.pop(IGNORED, None):
-        log.info("These have no effect in Shardline: %s", ", ".join(ignored))
-    # The hub's client would otherwise report on this environment, with a request of its own.
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-
-    from shardline.engine.cluster.cluster import ClusterError
-    from shardline.engine.placement.errors import PlacementError
-    from shardline.gateway.bench.errors import BenchError
-    from shardline.gateway.cli import commands
-    from shardline.gateway.hub.errors import HubError
-    from shardline.model.errors import ModelError
-
-    try:
-        return int(getattr(commands, name)(options))
-    except (BenchError, ClusterError, HubError, ModelError, PlacementError, UsageError) as error:
-        log.error("%s", error)
-        return 1
 
 
 def _fail(message: str) -> int:

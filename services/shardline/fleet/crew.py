@@ -10,10 +10,10 @@ from shardline.engine.cluster.cluster import Cluster
 from shardline.engine.engine import Engine
 from shardline.engine.grammar import Vocabulary
 from shardline.engine.plan import ReplicaPlan, StagePlan
-from shardline.gateway.fleet.settings import FleetSettings
-from shardline.gateway.fleet.tasks import first, together
-from shardline.gateway.fleet.topology import Topology
-from shardline.gateway.fleet.worker import Failure, Worker
+from shardline.fleet.seat import Failure, Seat
+from shardline.fleet.settings import FleetSettings
+from shardline.fleet.tasks import first, together
+from shardline.fleet.topology import Topology
 from shardline.worker.devices.launch_queues import LaunchQueues
 from shardline.worker.stage import Progress, Stage, StageSpec
 
@@ -27,18 +27,23 @@ _SPAWN_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSource:
     path: Path
     vocabulary: Vocabulary
 
 
 class Crew:
     def __init__(
-        self, name: str, plan: ReplicaPlan, model: Model, settings: FleetSettings, cluster: Cluster
+        self,
+        name: str,
+        plan: ReplicaPlan,
+        model: ModelSource,
+        settings: FleetSettings,
+        cluster: Cluster,
     ) -> None:
         self.topology = Topology(plan, settings.link)
-        self.engine = Worker(f"The engine of {name}")
-        self.stages = [Worker("") for _ in plan.stages]
+        self.engine = Seat(f"The engine of {name}")
+        self.stages = [Seat("") for _ in plan.stages]
         self._name = name
         self._model = model
         self._settings = settings
@@ -49,8 +54,8 @@ class Crew:
         return self.topology.plan
 
     def enter(self, phase: str) -> None:
-        for worker in (self.engine, *self.stages):
-            worker.phase = phase
+        for seat in (self.engine, *self.stages):
+            seat.phase = phase
 
     async def fill(self) -> None:
         """Start and load every worker that is missing."""
@@ -58,17 +63,17 @@ class Crew:
         starts = [self._start_stage(i) for i, stage in enumerate(self.stages) if not stage.loaded]
         await together(starts if self.engine.loaded else [*starts, self._start_engine()])
 
-    async def stand_down(self, culprit: Worker | None, timeout: float) -> None:
+    async def stand_down(self, culprit: Seat | None, timeout: float) -> None:
         """End the epoch. Workers that are sound keep their process, and with it their weights."""
 
-        async def stop(worker: Worker) -> None:
-            if worker.loaded and worker is not culprit:
+        async def stop(seat: Seat) -> None:
+            if seat.loaded and seat is not culprit:
                 try:
-                    await worker.call("stop", timeout=timeout)
+                    await seat.call("stop", timeout=timeout)
                     return
                 except Failure as failure:
                     log.warning("%s", failure)
-            await worker.discard()
+            await seat.discard()
 
         self.enter("recovery")
         await together(map(stop, [self.engine, *self.stages]))
@@ -76,10 +81,10 @@ class Crew:
     async def replan(self, stages: list[StagePlan]) -> None:
         """Discard each stage whose process no longer fits its plan."""
         old, self.topology = self.topology, self.topology.with_stages(stages)
-        for index, worker in enumerate(self.stages):
+        for index, seat in enumerate(self.stages):
             moved = old.plan.stages[index] != stages[index]
             if moved or old.environment(index) != self.topology.environment(index):
-                await worker.discard()
+                await seat.discard()
 
     async def unscale_queues(self) -> bool:
         """Set the launch queues that `auto` scaled back to 1x, if there are any."""
@@ -102,11 +107,11 @@ class Crew:
         engine.loaded = True
 
     async def _start_stage(self, index: int) -> None:
-        worker, plan = self.stages[index], self.plan.stages[index]
+        seat, plan = self.stages[index], self.plan.stages[index]
         where = f" on {self._cluster.node(plan.node)}" if self._cluster.address else ""
-        worker.name = f"Stage {index} ({plan.device}{where}) of {self._name}"
+        seat.name = f"Stage {index} ({plan.device}{where}) of {self._name}"
         if queues := plan.launch_queues:
-            log.info("%s has launch queues at %s: %s", worker.name, queues.scale, queues.reason)
+            log.info("%s has launch queues at %s: %s", seat.name, queues.scale, queues.reason)
         spec = StageSpec(
             self._model.path,
             self._settings.rope,
@@ -117,28 +122,28 @@ class Crew:
             plan.device,
             plan.threads,
         )
-        worker.actor = await self._cluster.spawn(
+        seat.actor = await self._cluster.spawn(
             Stage, spec, node=plan.node, environment=self.topology.environment(index)
         )
-        progress = await worker.call("progress", timeout=self._spawn_timeout)
-        worker.pid = progress.pid
-        await first([worker.call("load"), self._watch_loading(worker, progress)])
-        worker.loaded = True
+        progress = await seat.call("progress", timeout=self._spawn_timeout)
+        seat.pid = progress.pid
+        await first([seat.call("load"), self._watch_loading(seat, progress)])
+        seat.loaded = True
 
-    async def _watch_loading(self, worker: Worker, seen: Progress) -> None:
+    async def _watch_loading(self, seat: Seat, seen: Progress) -> None:
         """Returns only by raising, once loading has stood still for too long."""
         timeout = self._settings.warmup_timeout
         moved = logged = time.monotonic()
         while time.monotonic() - moved < timeout:
             await asyncio.sleep(_POLL_SECONDS)
-            progress = await worker.call("progress", timeout=timeout)
+            progress = await seat.call("progress", timeout=timeout)
             if progress == seen:
                 continue
             seen, moved = progress, time.monotonic()
             if moved - logged >= _LOG_SECONDS:
                 logged = moved
-                log.info("%s: %s", worker.name, _describe(progress))
-        raise worker.hang(timeout)
+                log.info("%s: %s", seat.name, _describe(progress))
+        raise seat.hang(timeout)
 
     @property
     def _spawn_timeout(self) -> float:

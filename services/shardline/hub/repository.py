@@ -10,8 +10,8 @@ import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from shardline.gateway.hub.errors import HubError
-from shardline.gateway.hub.progress import progress_class
+from shardline.hub.errors import HubError
+from shardline.hub.progress import progress_class
 
 log = logging.getLogger(__name__)
 

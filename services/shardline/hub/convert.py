@@ -8,9 +8,9 @@ from pathlib import Path
 
 from huggingface_hub import cached_assets_path
 
-from shardline.gateway.hub.errors import HubError
-from shardline.gateway.hub.llama import check_config, write_gguf
-from shardline.gateway.hub.repository import Repository
+from shardline.hub.errors import HubError
+from shardline.hub.llama import check_config, write_gguf
+from shardline.hub.repository import Repository
 
 log = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from shardline.engine.plan import ReplicaPlan, StagePlan
 from shardline.worker.devices import launch_queues
+from shardline.worker.devices.names import CPU
 from shardline.worker.stage import NcclRank
 
 
@@ -26,7 +27,7 @@ class Topology:
 
     def environment(self, index: int) -> dict[str, str]:
         stage = self.plan.stages[index]
-        if stage.device == "CPU":
+        if stage.device == CPU:
             return {"CUDA_VISIBLE_DEVICES": ""}
         environment = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         if stage.gpu_uuid:
@@ -50,7 +51,7 @@ class Topology:
         return self.links[index - 1] if index else None, self.links[index]
 
     def _link_between(self, sender: StagePlan, receiver: StagePlan) -> str:
-        if "CPU" in (sender.device, receiver.device):
+        if CPU in (sender.device, receiver.device):
             return "socket"
         if self._link == "auto":  # on one card, NCCL takes milliseconds
             return "socket" if _card(sender) == _card(receiver) else "nccl"

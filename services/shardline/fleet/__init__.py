@@ -1,0 +1,1 @@
+"""A server's replicas: starting them, handing them requests, and outliving them."""

@@ -1,1 +1,0 @@
-"""The gateway's side of its replicas: starting them, routing to them, and outliving them."""
