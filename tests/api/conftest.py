@@ -1,7 +1,7 @@
 import pytest
 
 from tests.api.harness import scripted_gateway, write_chat_model
-from tests.text.templates import MAY_THINK, OPENS_THOUGHT
+from tests.support.templates import MAY_THINK, OPENS_THOUGHT
 
 
 @pytest.fixture(scope="session")

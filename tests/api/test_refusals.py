@@ -7,7 +7,7 @@ import pytest
 
 from shardline.fleet.errors import QueueFull, Unavailable
 from shardline.gateway.http.body import MAX_BODY_BYTES, MAX_NESTING, _Nesting
-from tests.text.test_reply import cut
+from tests.support.pieces import cut
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 VALID = {"prompt": "x", "input": "x", "messages": [{"role": "user", "content": "Hi"}]}

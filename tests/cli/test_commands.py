@@ -9,7 +9,7 @@ import pytest
 
 from shardline.cli import commands
 from shardline.cli.main import main
-from tests.placement.machines import machine, write_hollow_model
+from tests.support.machines import machine, write_hollow_model
 from tests.support.models import write_model
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"

@@ -18,7 +18,7 @@ from shardline.kernels.formats import NATIVE_TYPES
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.families import read_config
 from shardline.model.shard import Shard
-from tests.cuda.emulator import EmulatedDevice
+from tests.support.emulator import EmulatedDevice
 from tests.support.models import write_model
 
 TARGETS = {

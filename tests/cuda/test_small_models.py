@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Q
 from shardline.kernels.cuda.backend import CudaBackend
 from shardline.kernels.cuda.tuning import Tuning
 from shardline.kernels.reference.backend import ReferenceBackend
-from tests.cuda.emulator import EmulatedDevice, require_emulator
+from tests.support.emulator import EmulatedDevice, require_emulator
 from tests.support.models import write_model
 from tests.support.steps import Pipeline, divergence
 

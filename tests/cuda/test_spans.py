@@ -7,8 +7,8 @@ import pytest
 
 from shardline.kernels.batch import Limits
 from shardline.kernels.cuda.step import PREFILL_SPAN_ROWS, Bucket, StepTables
-from tests.cuda.emulator import EmulatedDevice
 from tests.support.batches import Sequences
+from tests.support.emulator import EmulatedDevice
 
 LIMITS = Limits(step_tokens=2048, outputs=16, pages=8192, slots=16, context=1 << 17)
 

@@ -9,7 +9,7 @@ import httpx
 
 from tests.deploy.kubelet import Kubelet
 from tests.deploy.tools import run
-from tests.hub.stand_in import Hub
+from tests.support.hub import Hub
 from tests.support.models import write_model
 from tests.support.server import wait_for
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import httpx
 
 from tests.deploy.tools import free_ports
-from tests.fleet import faulty
+from tests.support import faulty
 from tests.support.server import Server
 
 STEP_SECONDS = 0.02

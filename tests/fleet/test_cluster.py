@@ -4,8 +4,8 @@ import tempfile
 
 import pytest
 
-from tests.fleet import faulty
 from tests.fleet.client import complete
+from tests.support import faulty
 from tests.support.server import SHARDLINE, Program, Server, wait_for
 
 # A cluster that is not ours: it hands out Ray's own `GPU` resource.

@@ -9,8 +9,8 @@ import subprocess
 import psutil
 import pytest
 
-from tests.fleet import faulty
 from tests.fleet.client import Reader, complete
+from tests.support import faulty
 from tests.support.server import SHARDLINE, Server, is_alive, wait_for
 
 

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.fleet import faulty
 from tests.fleet.client import SPELLING, Reader, body, complete, metric, pids, wait_for_replacement
+from tests.support import faulty
 from tests.support.server import Server, is_alive, wait_for
 
 PROMPT = list(range(1, 200))

@@ -11,8 +11,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.fleet import faulty
 from tests.fleet.client import SPELLING, Reader, complete
+from tests.support import faulty
 from tests.support.models import write_model
 from tests.support.server import SHARDLINE, Program, Server, wait_for
 

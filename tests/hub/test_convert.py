@@ -13,7 +13,7 @@ from shardline.hub import convert
 from shardline.hub.errors import HubError
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.families import read_config
-from tests.hub.stand_in import llama_repository, llama_weights, tokenizer
+from tests.support.hub import llama_repository, llama_weights, tokenizer
 
 
 class Folder:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from shardline.hub.fetch import match_quant, model_files
-from tests.hub.stand_in import Hub, llama_repository
+from tests.support.hub import Hub, llama_repository
 from tests.support.models import write_model
 
 FILES = [
@@ -26,7 +26,7 @@ FILES = [
 # The real command, on a made-up machine with a 10 GB card.
 WITH_A_GPU = """
 from shardline.cli import commands, main
-from tests.placement.machines import machine
+from tests.support.machines import machine
 commands.take_inventory = lambda with_gpus: machine(*[10] * with_gpus)
 raise SystemExit(main.main())
 """

@@ -10,8 +10,8 @@ from shardline.kernels.cpu.backend import CpuBackend
 from shardline.kernels.cpu.build import FOLDER
 from shardline.kernels.cpu.library import Library, usable_instruction_sets
 from shardline.kernels.cuda.backend import CudaBackend
-from tests.cuda.emulator import EmulatedDevice
 from tests.kernels.harness import FLOAT_ERROR, Subject
+from tests.support.emulator import EmulatedDevice
 
 # Another folder of libraries, such as a sanitized or cross-compiled build.
 LIBRARIES = Path(os.environ.get("KERNEL_LIBRARIES", FOLDER))

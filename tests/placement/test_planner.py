@@ -18,7 +18,7 @@ from shardline.model.checkpoint import Checkpoint
 from shardline.model.costs import model_costs
 from shardline.model.families import read_config
 from shardline.worker.devices.gpus import Gpu
-from tests.placement.machines import GIB, machine, write_hollow_model
+from tests.support.machines import GIB, machine, write_hollow_model
 from tests.support.models import write_model
 
 SMALL, HYBRID, LARGE = "llama-8b", "qwen3.6-27b", "llama-70b"

@@ -8,6 +8,7 @@ import pytest
 from shardline.gateway.text.parsing.markers import StopStrings
 from shardline.gateway.text.parsing.reply import Markup, ReplyParser
 from shardline.gateway.text.tool_formats import GLM_TAGS, LLAMA_JSON, QWEN_JSON, QWEN_TAGS
+from tests.support.pieces import cut
 
 PROPERTIES = {
     "path": {"type": "string"},
@@ -54,11 +55,6 @@ def parse(chunks, markup, stops=()):
         else:
             texts[kind] += text
     return texts["reasoning"], texts["content"], calls
-
-
-def cut(text, rng):
-    ends = sorted(rng.sample(range(len(text) + 1), rng.randrange(len(text) + 1)))
-    return [text[a:b] for a, b in zip([0, *ends], [*ends, len(text)], strict=True)]
 
 
 def with_tools(name, thinking="possible", **more):

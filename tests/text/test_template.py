@@ -9,7 +9,7 @@ from shardline.gateway.text.tool_formats import GLM_TAGS, LLAMA_JSON, QWEN_JSON,
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.errors import ModelError
 from tests.support.models import write_model
-from tests.text.templates import MAY_THINK, OPENS_THOUGHT
+from tests.support.templates import MAY_THINK, OPENS_THOUGHT
 
 LIST = "{% for m in messages %}CHECK[{{ m.role }}:{{ m.content }}]{% endfor %}"
 USER = Message("user", "q")

@@ -1,4 +1,4 @@
-"""`python -m tests.fleet.faulty serve ...` is `shardline serve` with stages that misbehave.
+"""`python -m tests.support.faulty serve ...` is `shardline serve` with stages that misbehave.
 
 Variables choose how:
   STEP_SECONDS  every step takes at least this long, so that a test can act in the middle of one
@@ -19,7 +19,7 @@ from shardline.worker.devices.gpus import Gpu, visible_gpus
 from shardline.worker.devices.inventory import take_inventory
 from shardline.worker.stage import Stage
 
-COMMAND = (sys.executable, "-m", "tests.fleet.faulty")
+COMMAND = (sys.executable, "-m", "tests.support.faulty")
 POISON = 300
 
 
@@ -71,6 +71,6 @@ def main():
 
 
 if __name__ == "__main__":
-    from tests.fleet import faulty  # by its real name, which Ray's workers can import
+    from tests.support import faulty  # by its real name, which Ray's workers can import
 
     faulty.main()
