@@ -48,6 +48,12 @@ def test_plan_shows_stages_memory_capacity_and_one_notice(run, large):
     assert err.endswith("no effect in Shardline: --mlock, --no-mmap\n") and err.count("\n") == 1
 
 
+def test_no_variable_of_llama_server_is_ignored_in_silence(run, large, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_OF_TOMORROW", "secret")
+    monkeypatch.setenv("LLAMA_ARG_PORT", "1")
+    assert run("inspect", large).err.endswith("no effect in Shardline: LLAMA_ARG_OF_TOMORROW\n")
+
+
 def test_cpu_moe_is_refused_with_the_largest_ngl_that_fits(run, large):
     message = run("serve", "-m", large, "--n-cpu-moe", 10, "-ngl", 99, status=1).err
     layers = int(re.search(r"--n-cpu-moe .* Use -ngl (\d+)", message)[1])

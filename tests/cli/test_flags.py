@@ -75,12 +75,42 @@ def test_a_cluster_is_awaited_for_each_cpu_stage():
 
 
 def test_a_flag_beats_its_variable():
-    variables = {"LLAMA_ARG_CTX_SIZE": "broken", "LLAMA_ARG_HF_REPO": "a/b", "LLAMA_API_KEY": "x"}
+    variables = {"LLAMA_ARG_CTX_SIZE": "broken", "LLAMA_ARG_HF_REPO": "a/b"}
     given = options("-c 64 -m /file --api-key y --api-key -z", LLAMA_ARG_PORT="1", **variables)
     assert str(given.pop("model")) == "/file"
     assert given == {"pool_tokens": 64, "api_keys": ("y", "-z"), "port": 1}
     with pytest.raises(UsageError, match="LLAMA_ARG_CTX_SIZE: expected a whole number"):
         options(**variables)
+
+
+def test_keys_of_flags_variables_and_files_add_up(tmp_path):
+    for name in "cde":
+        (tmp_path / name).write_text(name)
+    from_file = {"LLAMA_ARG_API_KEY_FILE": str(tmp_path / "e")}
+    assert settings(**from_file)[2].api_keys == ("e",)
+    line = f"--api-key-file {tmp_path}/c --api-key a --api-key-file {tmp_path}/d"
+    assert settings(line, LLAMA_API_KEY="b", **from_file)[2].api_keys == tuple("abcde")
+    with pytest.raises(UsageError, match="LLAMA_ARG_API_KEY_FILE: cannot read /absent"):
+        options("--api-key a", LLAMA_ARG_API_KEY_FILE="/absent")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "line"),
+    [
+        ("OFFLINE", "1", "--offline"),
+        ("TEMPERATURE", "0.5", "--temp 0.5"),
+        ("TOP_P", "0.5", "--top-p 0.5"),
+        ("MIN_P", "0.5", "--min-p 0.5"),
+        ("REPEAT_PENALTY", "2", "--repeat-penalty 2"),
+        ("PRESENCE_PENALTY", "2", "--presence-penalty 2"),
+        ("FREQUENCY_PENALTY", "2", "--frequency-penalty 2"),
+        ("CHAT_TEMPLATE_KWARGS", '{"a":1}', '--chat-template-kwargs {"a":1}'),
+        ("NO_ENDPOINT_SLOTS", "", "--no-slots"),
+        ("NO_CACHE_PROMPT", "1", "--no-cache-prompt"),
+    ],
+)
+def test_the_newest_llama_servers_variables_stand_for_their_flags(variable, value, line):
+    assert options(**{f"LLAMA_ARG_{variable}": value}) == options(line)
 
 
 @pytest.mark.parametrize(("word", "on"), [("1", True), ("enabled", True), ("Off", False)])
@@ -110,11 +140,14 @@ def test_a_key_file_without_a_key_never_leaves_the_server_open(tmp_path, content
 def test_harmless_and_neutral_flags_are_collected_for_one_notice():
     line = "--mlock -fa -tb 4 -fa on --mirostat 0 --typical 1.0 --no-context-shift -c 8"
     given = options(line, LLAMA_ARG_NUMA="isolate", LLAMA_ARG_CONTEXT_SHIFT="0")
-    names = "LLAMA_ARG_NUMA LLAMA_ARG_CONTEXT_SHIFT " + re.sub(r" [^-]\S*", "", line[:-5])
+    names = re.sub(r" [^-]\S*", "", line[:-5]) + " LLAMA_ARG_NUMA LLAMA_ARG_CONTEXT_SHIFT"
     assert given == {IGNORED: names.split(), "pool_tokens": 8}
 
 
-@pytest.mark.parametrize(("name", "value"), [("LLAMA_ARG_JINJA", "0"), ("LLAMA_ARG_MMPROJ", "a")])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("LLAMA_ARG_JINJA", "0"), ("LLAMA_ARG_MMPROJ", "a"), ("LLAMA_ARG_CORS_ORIGINS", "localhost")],
+)
 def test_variables_are_refused_like_their_flags(name, value):
     with pytest.raises(UsageError, match=f"{name}: this is not supported"):
         options(**{name: value})
@@ -127,6 +160,10 @@ def test_variables_are_refused_like_their_flags(name, value):
         ("--mmproj a.gguf", "--mmproj: .* text only"),
         ("--mirostat 2", "--mirostat: this is not supported"),
         ("--context-shift", "--context-shift: this is not supported"),
+        ("--cache-list", "--cache-list: this is not supported. `hf cache ls`"),
+        ("--license", "--license: this is not supported"),
+        ("--completion-bash", "--completion-bash: this is not supported"),
+        ("--fim-qwen-7b-default", "this is not supported. Name the preset's model"),
         ("-sm row", "row is not supported"),
         ("-ctk q4_0", "q4_0 is not supported"),
         ("-ctk q8_0", "-ctk and -ctv must agree"),
@@ -184,7 +221,7 @@ def test_any_command_line_parses_or_is_a_usage_error():
 
 
 def test_no_two_flags_share_a_name():
-    names = [name for flag in FLAGS for name in (*flag.names, flag.variable) if name]
+    names = [name for flag in FLAGS for name in (*flag.names, *flag.variables)]
     assert len(names) == len(set(names))
 
 
@@ -221,12 +258,8 @@ def test_every_flag_of_llama_server_is_known_or_speculative(llama_cpp):
     theirs = set()
     for spellings in re.findall(r"(?m)^-[\w-]+(?:, +-[\w-]+)*", text):
         theirs.update(spellings.replace(",", " ").split())
-    presets = ("--fim-", "--gpt-", "--vision-", "--embd-gemma", "--tts-")
     unknown = theirs - {name for flag in FLAGS for name in flag.names}
-    assert {name for name in unknown if not name.startswith(presets)} == {
-        *("-----", "-h", "--help", "--usage", "--version"),
-        *("--license", "-cl", "--cache-list", "--completion-bash"),
-    }
+    assert unknown == {"-----", "-h", "--help", "--usage", "--version"}
 
 
 def test_the_manual_has_every_flag_and_variable(pytestconfig):
@@ -234,5 +267,5 @@ def test_the_manual_has_every_flag_and_variable(pytestconfig):
     flags = [
         f for command in COMMANDS.values() for g in command.groups.values() for f in g if f.help
     ]
-    names = {name for flag in flags for name in (*flag.names, flag.variable) if name}
+    names = {name for flag in flags for name in (*flag.names, *flag.variables)}
     assert names <= set(re.findall(r"[\w-]+", manual))

@@ -14,6 +14,7 @@ from shardline.bench.load import Target, run_cases
 from shardline.bench.server import running
 from shardline.cli.parser import Options, UsageError
 from shardline.cli.report import print_table
+from shardline.cli.settings import api_keys
 
 _HEADERS = ("Clients", "Prompt", "Output", "Total tok/s", "Stream tok/s", "First token ms")
 
@@ -30,7 +31,7 @@ def bench(options: Options, serve: Callable[[Options], int]) -> int:
 
     start = partial(_serve, serve, options)
     with nullcontext(options["url"]) if "url" in options else running(start) as url:
-        key = next(iter(options.get("api_keys", ())), None)
+        key = next(iter(api_keys(options)), None)
         target, results = asyncio.run(run_cases(url, key, cases))
     if options.get("json"):
         print(json.dumps({"model": target.model, "results": list(map(_record, results))}, indent=2))

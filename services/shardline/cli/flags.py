@@ -24,7 +24,8 @@ _MODEL = (
          "FILE", str, "LLAMA_ARG_HF_FILE"),
     Flag("-hft --hf-token", "hf_token", "for a gated or private repository",
          "TOKEN", str.strip, "HF_TOKEN"),
-    Flag("--offline", "offline", "use only the hub cache", variable="LLAMA_OFFLINE"),
+    Flag("--offline", "offline", "use only the hub cache",
+         variable="LLAMA_OFFLINE LLAMA_ARG_OFFLINE"),
 )
 
 _DEVICES = (
@@ -97,12 +98,12 @@ _HTTP = (
     Flag("--api-key", "api_keys", "keys, of which a request needs one",
          "LIST", values.comma_list, "LLAMA_API_KEY", repeats=True),
     Flag("--api-key-file", "file_keys", "further keys, one on each line",
-         "FILE", values.key_file, repeats=True),
+         "FILE", values.key_file, "LLAMA_ARG_API_KEY_FILE", repeats=True),
     Flag("--api-prefix", "api_prefix", "serve every route under this path",
          "PATH", values.path_prefix, "LLAMA_ARG_API_PREFIX"),
     Flag("--metrics", "metrics", "accepted; metrics are always on"),
     Flag("--public-metrics", "public_metrics", "let /metrics answer without a key"),
-    Flag("--slots", "slots", variable="LLAMA_ARG_ENDPOINT_SLOTS"),
+    Flag("--slots", "slots", variable="LLAMA_ARG_ENDPOINT_SLOTS", negatable=True),
     Flag("--no-slots", "slots", "turn /slots off", implied="off"),
     Flag("--pooling", "pooling", "for embeddings: mean or last (default: the file's, or mean)",
          "KIND", choice(*get_args(Pooling), refused="none cls rank"), "LLAMA_ARG_POOLING"),
@@ -121,14 +122,17 @@ _RELIABILITY = (
 
 _SAMPLING = (
     Flag("--temp --temperature", "temperature", "(default: 0.8)",
-         "N", lambda text: max(number(float)(text), 0.0)),
+         "N", lambda text: max(number(float)(text), 0.0), "LLAMA_ARG_TEMPERATURE"),
     Flag("--top-k", "top_k", "0 is off (default: 40)",
          "N", lambda text: max(number(int)(text), 0), "LLAMA_ARG_TOP_K"),
-    Flag("--top-p", "top_p", "1 is off (default: 0.95)", "N", _SHARE),
-    Flag("--min-p", "min_p", "0 is off (default: 0.05)", "N", _SHARE),
-    Flag("--repeat-penalty", "repeat_penalty", "1 is off (default: 1.0)", "N", _FACTOR),
-    Flag("--presence-penalty", "presence_penalty", "(default: 0.0)", "N", number(float)),
-    Flag("--frequency-penalty", "frequency_penalty", "(default: 0.0)", "N", number(float)),
+    Flag("--top-p", "top_p", "1 is off (default: 0.95)", "N", _SHARE, "LLAMA_ARG_TOP_P"),
+    Flag("--min-p", "min_p", "0 is off (default: 0.05)", "N", _SHARE, "LLAMA_ARG_MIN_P"),
+    Flag("--repeat-penalty", "repeat_penalty", "1 is off (default: 1.0)",
+         "N", _FACTOR, "LLAMA_ARG_REPEAT_PENALTY"),
+    Flag("--presence-penalty", "presence_penalty", "(default: 0.0)",
+         "N", number(float), "LLAMA_ARG_PRESENCE_PENALTY"),
+    Flag("--frequency-penalty", "frequency_penalty", "(default: 0.0)",
+         "N", number(float), "LLAMA_ARG_FREQUENCY_PENALTY"),
     Flag("--repeat-last-n", "repeat_last_n", "tokens that the penalties look back on; -1 is all "
          "(default: 64)", "N", number(int, -1)),
     Flag("-l --logit-bias", "biases", "such as 15043+1 or 15043-inf; may be repeated",
@@ -144,7 +148,7 @@ _SAMPLING = (
          "JSON", values.json_object),
     Flag("-jf --json-schema-file", "json_schema", "a file that holds one",
          "FILE", lambda text: values.json_object(values.file_text(text))),
-    Flag("--cache-prompt", "cache_prompt", variable="LLAMA_ARG_CACHE_PROMPT"),
+    Flag("--cache-prompt", "cache_prompt", variable="LLAMA_ARG_CACHE_PROMPT", negatable=True),
     Flag("--no-cache-prompt", "cache_prompt", "compute every prompt afresh", implied="off"),
 )
 
@@ -154,7 +158,7 @@ _CHAT = (
     Flag("--chat-template-file", "chat_template", "a file of Jinja text",
          "FILE", values.file_text, "LLAMA_ARG_CHAT_TEMPLATE_FILE"),
     Flag("--chat-template-kwargs", "chat_template_kwargs", "variables for the template",
-         "JSON", values.json_object, "LLAMA_CHAT_TEMPLATE_KWARGS"),
+         "JSON", values.json_object, "LLAMA_CHAT_TEMPLATE_KWARGS LLAMA_ARG_CHAT_TEMPLATE_KWARGS"),
     Flag("-rea --reasoning", "reasoning", "whether the model thinks (default: auto)",
          "[on|off|auto]", automatic(boolean, "auto"), "LLAMA_ARG_REASONING", implied="on"),
     Flag("--reasoning-format", "reasoning_format", "auto (default) or deepseek put thinking in "

@@ -62,6 +62,7 @@ _REFUSED = {
         -mm --mmproj N LLAMA_ARG_MMPROJ
         -mmu --mmproj-url N LLAMA_ARG_MMPROJ_URL
         -mv --model-vocoder -hfv -hfrv --hf-repo-v -hffv --hf-file-v N
+        --tts-use-guide-tokens
     """,
     "Layers stay whole, with their caches; -ngl sets how many run on GPUs.": """
         -ot --override-tensor N LLAMA_ARG_OVERRIDE_TENSOR
@@ -104,6 +105,11 @@ _REFUSED = {
         -mu --model-url N LLAMA_ARG_MODEL_URL
         -dr --docker-repo N LLAMA_ARG_DOCKER_REPO
     """,
+    "Name the preset's model with -m or -hf.": """
+        --fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-30b-default
+        --fim-qwen-7b-spec --fim-qwen-14b-spec --gpt-oss-20b-default --gpt-oss-120b-default
+        --vision-gemma-4b-default --vision-gemma-12b-default --embd-gemma-default
+    """,
     "A server holds one model, and keeps it loaded.": """
         --models-dir N LLAMA_ARG_MODELS_DIR
         --models-preset N LLAMA_ARG_MODELS_PRESET
@@ -115,12 +121,18 @@ _REFUSED = {
         --ssl-key-file N LLAMA_ARG_SSL_KEY_FILE
         --ssl-cert-file N LLAMA_ARG_SSL_CERT_FILE
     """,
+    "Pages of any origin may call Shardline. Put a proxy in front to limit them.": """
+        --cors-origins N LLAMA_ARG_CORS_ORIGINS =*
+    """,
     "There is no such route.": """
         --rerank --reranking LLAMA_ARG_RERANKING =off
         --tools N LLAMA_ARG_TOOLS
         --spm-infill --ui-mcp-proxy --webui-mcp-proxy
     """,
     "Embeddings have unit length.": "--embd-normalize N =2",
+    "`hf cache ls` lists the cache.": "-cl --cache-list",
+    "Shardline is under the Apache License 2.0.": "--license",
+    "--help lists the flags.": "--completion-bash",
 }
 
 
@@ -129,7 +141,7 @@ def _flags(table: str, advice: str | None = None) -> list[Flag]:
     for line in table.strip().splitlines():
         line, _, neutral = line.strip().partition(" =")
         words = line.split()
-        variable = words.pop() if words[-1].startswith("LLAMA_") else None
+        variable = words.pop() if words[-1].startswith("LLAMA_") else ""
         value = words.pop() if words[-1] == "N" else None
         flag = Flag(" ".join(words), IGNORED, None, value, str, variable)
         flags.append(replace(flag, parse=_refusal(advice, neutral)) if advice else flag)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from shardline.cli import flags
 from shardline.cli.parser import (
     HELP_FLAGS,
+    IGNORED,
     Groups,
     UsageError,
     format_help,
     parse,
+    unread_variables,
 )
 from shardline.cli.running import run
 
@@ -73,6 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parse(command.groups, rest, os.environ)
     except UsageError as error:
         return _fail(str(error))
+    if unread := unread_variables(flags.SERVE, os.environ):
+        options.setdefault(IGNORED, []).extend(unread)
     try:
         return run(name, options)
     except KeyboardInterrupt:

@@ -13,6 +13,7 @@ from shardline.cli.values import boolean
 Options = dict[str, Any]
 IGNORED = "ignored"  # the key that collects the names of flags with no effect
 HELP_FLAGS = ("-h", "--help", "--usage")
+_PREFIX = "LLAMA_ARG_"
 
 
 class UsageError(Exception):
@@ -26,30 +27,31 @@ class Flag:
     help: str | None = None  # None hides it
     value: str | None = None  # its name in the help; None makes the flag a switch
     parse: Callable[[str], Any] = boolean  # raises ValueError with what it expects
-    variable: str | None = None
+    variable: str = ""  # or several, the newest name last
     implied: str | None = None  # the value of the bare flag, which is "on" for a switch
     repeats: bool = False  # `parse` gives tuples, and they add up
+    negatable: bool = False
 
     @property
     def names(self) -> list[str]:
         return self.spellings.split()
+
+    @property
+    def variables(self) -> list[str]:
+        return self.variable.split()
 
 
 Groups = Mapping[str, Sequence[Flag]]
 
 
 def parse(groups: Groups, arguments: Sequence[str], environment: Mapping[str, str]) -> Options:
-    """A later flag beats an earlier one, and any flag beats a variable."""
+    """A later flag beats an earlier one, and any flag beats a variable, unless they add up."""
     flags = [flag for group in groups.values() for flag in group]
     given = list(_given(flags, arguments))
-    taken = {flag.key for flag, _, _ in given} - {IGNORED}
-    inherited = [
-        (flag, flag.variable, environment[flag.variable])
-        for flag in flags
-        if flag.variable and environment.get(flag.variable) and flag.key not in taken
-    ]
+    taken = {flag.key for flag, _, _ in given if not flag.repeats} - {IGNORED}
+    inherited = [each for each in _inherited(flags, environment) if each[0].key not in taken]
     options: Options = {}
-    for flag, name, text in inherited + given:
+    for flag, name, text in given + inherited:
         try:
             value = flag.parse(text)
         except ValueError as error:
@@ -59,6 +61,27 @@ def parse(groups: Groups, arguments: Sequence[str], environment: Mapping[str, st
         else:
             options[flag.key] = options.get(flag.key, ()) + value if flag.repeats else value
     return options
+
+
+def unread_variables(groups: Groups, environment: Mapping[str, str]) -> list[str]:
+    """Those meant for llama-server that no flag here takes."""
+    flags = [flag for group in groups.values() for flag in group]
+    read = {name for _, name, _ in _inherited(flags, environment)}
+    meant = (name for name, text in environment.items() if text and name.startswith(_PREFIX))
+    return sorted(set(meant) - read)
+
+
+def _inherited(
+    flags: Sequence[Flag], environment: Mapping[str, str]
+) -> Iterator[tuple[Flag, str, str]]:
+    for flag in flags:
+        for name in flag.variables:
+            if text := environment.get(name):
+                yield flag, name, text
+            # To llama-server, LLAMA_ARG_NO_X with any value turns the switch LLAMA_ARG_X off.
+            negation = name.replace(_PREFIX, f"{_PREFIX}NO_")
+            if flag.negatable and negation in environment:
+                yield flag, negation, "off"
 
 
 def _given(flags: Sequence[Flag], arguments: Sequence[str]) -> Iterator[tuple[Flag, str, str]]:
@@ -95,6 +118,6 @@ def format_help(usage: str, description: str, groups: Groups) -> str:
         section = parser.add_argument_group(title)
         for flag in (flag for flag in flags if flag.help):
             label = " ".join(filter(None, [", ".join(flag.names), flag.value]))
-            variable = f" [{flag.variable}]" if flag.variable else ""
+            variable = f" [{', '.join(flag.variables)}]" if flag.variable else ""
             section.add_argument(flag.key, metavar=label, help=f"{flag.help}{variable}")
     return parser.format_help()

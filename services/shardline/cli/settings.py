@@ -46,10 +46,15 @@ def api_settings(options: Options, vocab: int) -> ApiSettings:
     sampling = {name: options[name] for name in Sampling.__struct_fields__ if name in options}
     sampling.pop("seed", None)  # the API's own setting, which may be None
     chosen = _fields(ApiSettings, options)
-    chosen.update(api_keys=options.get("api_keys", ()) + options.get("file_keys", ()))
+    chosen.update(api_keys=api_keys(options))
     if isinstance(options["model"], str):
         chosen.setdefault("aliases", (options["model"],))
     return ApiSettings(**chosen, sampling=Sampling(**sampling, logit_bias=biases))
+
+
+def api_keys(options: Options) -> tuple[str, ...]:
+    """Those of `--api-key` come first."""
+    return (*options.get("api_keys", ()), *options.get("file_keys", ()))
 
 
 def _fields(settings: type[Any], options: Options) -> Options:
