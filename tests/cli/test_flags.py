@@ -256,7 +256,7 @@ def test_every_flag_of_llama_server_is_known_or_speculative(llama_cpp):
     text = subprocess.check_output([llama_cpp / "llama-server", "--help"], text=True)
     text = re.sub(r"(?s)----- speculative.*?----- example-specific", "", text)
     theirs = set()
-    for spellings in re.findall(r"(?m)^-[\w-]+(?:, +-[\w-]+)*", text):
+    for spellings in re.findall(r"(?m)^-[\w.-]+(?:, +-[\w.-]+)*", text):
         theirs.update(spellings.replace(",", " ").split())
     unknown = theirs - {name for flag in FLAGS for name in flag.names}
     assert unknown == {"-----", "-h", "--help", "--usage", "--version"}
