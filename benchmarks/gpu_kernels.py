@@ -76,11 +76,9 @@ class SharingBackend(CudaBackend):
             self._shared[key] = super().matrix(weight)
         return self._shared[key]
 
-    table = matrix
-
-    def pages(self, *layout: Any) -> Any:
+    def pages(self, *shape: Any) -> Any:
         self._caches += 1
-        return self._shared.setdefault(self._caches, super().pages(*layout))
+        return self._shared.setdefault(self._caches, super().pages(*shape))
 
     def slots(self, floats: int) -> Any:
         self._caches += 1
@@ -128,7 +126,7 @@ def breakdown(device: TimingDevice, calls: list[Call]) -> str:
         groups[label(call)].append(call)
     lines = []
     for name, group in groups.items():
-        # Leave scratch as the last of them finds it: experts read their routes from there.
+        # Leave scratch as the last of them finds it: experts read their picks from there.
         device.program(calls[: next(i for i, c in enumerate(calls) if c is group[-1])])()
         each = device.microseconds(device.program(group, graph=True), 3) / len(group)
         lines.append(f"      {name:<52}{len(group):4} x {each:8.1f} = {each * len(group):7.0f} us")

@@ -32,13 +32,12 @@ class Subject:
 class Runner:
     def __init__(self, make, model, hidden, limits=LIMITS):
         self.backend = make(limits, hidden)
-        self.forward = model(self.backend)
-        self.backend.prepare(self.forward, lambda: None)
+        self.run = self.backend.prepare(model(self.backend), lambda: None)
 
     def step(self, batch, x):
         frame = self.backend.upload(batch)
         self.backend.write(frame, x)
-        self.backend.run(frame, self.forward)
+        self.run(frame)
         return frame
 
     def added(self, batch, x):

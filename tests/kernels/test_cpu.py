@@ -56,7 +56,7 @@ def test_deltanet_heads_of_unusual_sizes(cpu):
         compare(cpu(), deltanet(1, 1, 24), 64, prompts([1]))
 
 
-def test_pools_share_too_few_cores(cpu):
+def test_teams_share_too_few_cores(cpu):
     model, hidden = MODELS["experts"]
     (batch,), x = prompts([3]), normal(3, hidden)
     expected = Runner(cpu(1).make, model, hidden).added(batch, x)
@@ -71,7 +71,7 @@ def test_pools_share_too_few_cores(cpu):
         list(stages.map(work, [0, 0.0004, 0.002]))
 
 
-def test_an_idle_pool_sleeps_and_ends_with_its_back_end(cpu):
+def test_an_idle_team_sleeps_and_ends_with_its_back_end(cpu):
     def threads():
         return {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
 

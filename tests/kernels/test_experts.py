@@ -26,8 +26,8 @@ def experts(count, used, kinds, inner, sigmoid=False, normalize=True, bias=None,
         router = Router(used, sigmoid, None if bias is None else ops.vector(bias), normalize, 1.8)
 
         def forward(frame):
-            routes = ops.route(frame, *ops.linear(ops.norm(frame.hidden, plain), [scorer]), router)
-            ops.add_experts(frame, ops.norm(frame.hidden, loud), routes, gate, up, down)
+            picks = ops.route(frame, *ops.linear(ops.norm(frame.hidden, plain), [scorer]), router)
+            ops.add_experts(frame, ops.norm(frame.hidden, loud), picks, gate, up, down)
             ops.release()
 
         return forward

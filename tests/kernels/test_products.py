@@ -30,14 +30,13 @@ def odd_width(kind):
 
 
 @every_type
-@pytest.mark.parametrize("load", ["table", "matrix"])
-def test_embed_decodes_as_gguf_does(subject, kind, load):
+def test_look_up_decodes_as_gguf_does(subject, kind):
     weight = random_weight(kind, (45, odd_width(kind)))
     tokens = np.int32([44, 0, 31, 32, 17, 44, 1, 15, 16])
 
     def model(ops):
-        table = getattr(ops, load)(weight)
-        return lambda frame: ops.embed(frame, table)
+        table = ops.matrix(weight)
+        return lambda frame: ops.look_up(frame, table)
 
     batch = Sequences().batch({0: len(tokens)}, tokens=tokens)
     x = np.zeros((len(tokens), weight.width), np.float32)

@@ -161,12 +161,12 @@ def test_last_sample_feeds_a_step_queued_before_its_result(subject):
     """Token t embeds as one-hot row t, which the head maps to t first and t + 1 second."""
 
     def model(ops):
-        table = ops.table(halves(np.eye(HIDDEN)))
+        table = ops.matrix(halves(np.eye(HIDDEN)))
         head = ops.matrix(halves(np.eye(HIDDEN, k=-1) + np.eye(HIDDEN) * 2))
         norm = Norm(ops.vector(np.full(HIDDEN, 1 / 8, np.float32)), 0.0)
 
         def forward(frame):
-            ops.embed(frame, table)
+            ops.look_up(frame, table)
             if len(frame.batch.outputs):
                 ops.sample(frame, *ops.linear(ops.norm_outputs(frame, norm), [head]))
             ops.release()
@@ -183,6 +183,6 @@ def test_last_sample_feeds_a_step_queued_before_its_result(subject):
         records = outputs(range(len(slots)), slot=remembered, presence_penalty=5)
         batch = sequences.batch(dict.fromkeys(slots, 1), tokens=np.int32(tokens), outputs=records)
         frame = runner.backend.upload(batch)
-        runner.backend.run(frame, runner.forward)
+        runner.run(frame)
         pending.append(runner.backend.outputs(frame))
     assert [wait().tokens.tolist() for wait in pending] == [[11, 31], [32, 12], [12, 33, 51]]

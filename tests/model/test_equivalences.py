@@ -30,6 +30,15 @@ def test_chunks_over_stages_match_the_reference_whole(make, architecture, tmp_pa
     assert np.median(divergence(logprobs(path), got)) < LIMIT / 10
 
 
+def test_a_loaded_shard_never_reads_its_file_again(make, tmp_path):
+    path = write_model(tmp_path / "m.gguf")
+    pipeline = Pipeline(path, make)
+    _, before = pipeline.logprobs(TOKENS, [20])
+    with path.open("r+b") as file:
+        file.write(write_model(tmp_path / "other.gguf", seed=1).read_bytes())
+    np.testing.assert_array_equal(pipeline.logprobs(TOKENS, [20])[1], before)
+
+
 def joined(name, parts, axis=0):
     def edit(tensors):
         for prefix in [key.removesuffix(parts[0]) for key in tensors if key.endswith(parts[0])]:

@@ -1,4 +1,4 @@
-"""The ops that a model is written in. `reference.py` spells out what each one computes.
+"""The ops that a model is written in. `reference/backend.py` spells out what each computes.
 
 Ops are as coarse as the fused kernels and never wait for the device. A back end chooses its own
 activation formats, and its kernels by the number of rows.
@@ -17,10 +17,11 @@ Matrix: TypeAlias = Any  # a loaded Weight
 Vector: TypeAlias = Any  # loaded float32 values
 Pages: TypeAlias = Any  # one layer's keys and values, for all pages
 Slots: TypeAlias = Any  # one layer's float32 state, for all slots
-Routes: TypeAlias = Any  # the experts chosen for each row, and their weights
+Picks: TypeAlias = Any  # the experts chosen for each row, and their weights
 # A Batch in device memory. `batch` is that Batch, and `hidden` the float32 residual stream, which
 # is all that outlives `release`. Its tensors may have padding rows past the batch's own.
 Frame: TypeAlias = Any
+Forward: TypeAlias = Callable[[Frame], None]
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,7 @@ class Backend(Protocol):
     # Loading
 
     def matrix(self, weight: Weight) -> Matrix:
-        """Load a weight that products read, and that `embed` may read too."""
-
-    def table(self, weight: Weight) -> Matrix:
-        """Load a weight that only `embed` reads."""
+        """Load a weight for products and `look_up`. The result never reads `weight` again."""
 
     def vector(self, values: Floats) -> Vector: ...
 
@@ -82,8 +80,12 @@ class Backend(Protocol):
 
     def slots(self, floats: int) -> Slots: ...
 
-    def prepare(self, forward: Callable[[Frame], None], progress: Callable[[], None]) -> None:
-        """Compile and record whatever `run` would otherwise do on first use."""
+    def prepare(self, forward: Forward, progress: Callable[[], None]) -> Forward:
+        """Record and compile `forward`, and return a function that has its effect.
+
+        That function replays the recorded ops for any frame, so `forward` may branch on one thing
+        only: whether the batch has outputs.
+        """
 
     def memory_bytes(self) -> int:
         """What the back end holds now. Cheap, and safe to call from any thread."""
@@ -97,13 +99,6 @@ class Backend(Protocol):
     def write(self, frame: Frame, hidden: Floats) -> None:
         """Set the residual stream from host memory."""
 
-    def run(self, frame: Frame, forward: Callable[[Frame], None]) -> None:
-        """Have the effect of `forward(frame)`, which is always the same function.
-
-        The back end may replay ops that it recorded for an earlier frame, so `forward` may branch
-        on one thing only: whether the batch has outputs.
-        """
-
     def read(self, frame: Frame, norm: Norm | None = None) -> Callable[[], Floats]:
         """Copy the batch's rows of the residual stream to the host, normed if asked."""
 
@@ -115,7 +110,7 @@ class Backend(Protocol):
     def release(self) -> None:
         """Let later ops reuse the memory of every tensor but the residual stream."""
 
-    def embed(self, frame: Frame, table: Matrix) -> None:
+    def look_up(self, frame: Frame, table: Matrix) -> None:
         """Set the residual stream to the tokens' rows."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -181,10 +176,10 @@ class Backend(Protocol):
     def gated_norm(self, x: Tensor, norm: Norm, gate: Tensor) -> Tensor:
         """norm of each head of x, times silu(gate). The result feeds `add_linear` only."""
 
-    def route(self, frame: Frame, logits: Tensor, router: Router) -> Routes: ...
+    def route(self, frame: Frame, logits: Tensor, router: Router) -> Picks: ...
 
     def add_experts(
-        self, frame: Frame, x: Tensor, routes: Routes, gate: Matrix, up: Matrix, down: Matrix
+        self, frame: Frame, x: Tensor, picks: Picks, gate: Matrix, up: Matrix, down: Matrix
     ) -> None:
         """Add the weighted sum of each row's gated feed-forward experts to the residual stream."""
 

@@ -88,6 +88,12 @@ class Batch:
     # Whether the last stage also returns every row after the final norm.
     embeddings: bool = False
 
+    @classmethod
+    def stand_in(cls, outputs: int) -> "Batch":
+        """For recording, which asks of a batch only whether it has outputs."""
+        nothing = np.empty(0, np.int32)
+        return cls(nothing, np.empty(0, SEQUENCE), nothing, np.zeros(outputs, OUTPUT))
+
 
 @dataclass(frozen=True)
 class Logprobs:

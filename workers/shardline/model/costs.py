@@ -72,8 +72,8 @@ def model_costs(checkpoint: Checkpoint, config: ModelConfig, kv_type: str = "f16
                 f"a q8_0 KV cache needs heads of a multiple of 32, not {mixer.head_size}; use f16"
             )
     shared = shared_weights(checkpoint, config)
-    tied = shared.output is shared.embedding
-    everything = [shared.embedding, *[shared.output] * (not tied)]
+    tied = shared.output is shared.table
+    everything = [shared.table, *[shared.output] * (not tied)]
     layers, largest_matrix = [], 0
     for index, layer in enumerate(config.layers):
         weights = layer_weights(checkpoint, config, index)
@@ -98,7 +98,7 @@ def model_costs(checkpoint: Checkpoint, config: ModelConfig, kv_type: str = "f16
     head = _cpu_bytes(shared.output)
     return ModelCosts(
         config,
-        Cost(_cpu_bytes(shared.embedding), footprint.matrix_bytes(shared.embedding), 0),
+        Cost(_cpu_bytes(shared.table), footprint.matrix_bytes(shared.table), 0),
         tuple(layers),
         Cost(head, footprint.matrix_bytes(shared.output), head),
         tied,

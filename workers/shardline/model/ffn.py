@@ -31,7 +31,7 @@ class Experts:
     def __call__(self, frame: Frame, x: Tensor) -> None:
         ops = self._ops
         logits, *shared_gate = ops.linear(x, self._scorers)
-        routes = ops.route(frame, logits, self._router)
-        ops.add_experts(frame, x, routes, self._gate, self._up, self._down)
+        picks = ops.route(frame, logits, self._router)
+        ops.add_experts(frame, x, picks, self._gate, self._up, self._down)
         if self._shared:
             self._shared(frame, x, *shared_gate)

@@ -50,8 +50,8 @@ class Shard:
         self.backend = backend
         shared = shared_weights(checkpoint, config)
         weights = {i: layer_weights(checkpoint, config, i) for i in layers}
-        tied = first and last and shared.output is shared.embedding
-        ends = [shared.embedding] * first + [shared.output] * (last and not tied)
+        tied = first and last and shared.output is shared.table
+        ends = [shared.table] * first + [shared.output] * (last and not tied)
         ends_bytes = sum(weight.data.size for weight in ends)
         total = ends_bytes + sum(w.data.size for layer in weights.values() for w in layer.all())
         loaded = 0
@@ -77,12 +77,9 @@ class Shard:
         self._head = backend.matrix(native(shared.output)) if last else None
         self._table = None
         if first:
-            self._table = self._head if tied else backend.table(native(shared.embedding))
+            self._table = self._head if tied else backend.matrix(native(shared.table))
         advance(ends_bytes)
-        backend.prepare(self._forward, lambda: advance(0))
-
-    def run(self, frame: Frame) -> None:
-        self.backend.run(frame, self._forward)
+        self.run = backend.prepare(self._forward, lambda: advance(0))
 
     def results(self, frame: Frame) -> Pending:
         embeddings = self.backend.read(frame, self._norm) if frame.batch.embeddings else None
@@ -91,7 +88,7 @@ class Shard:
     def _forward(self, frame: Frame) -> None:
         ops = self.backend
         if self._table is not None:
-            ops.embed(frame, self._table)
+            ops.look_up(frame, self._table)
         for layer in self._layers:
             layer(frame)
         if self._head is not None and len(frame.batch.outputs):

@@ -40,9 +40,9 @@ class LayerWeights:
 class SharedWeights:
     """The tensors outside the layers."""
 
-    embedding: Weight
+    table: Weight
     output_norm: Weight
-    output: Weight  # is `embedding` itself where the two are tied
+    output: Weight  # is `table` itself where the two are tied
     rope_divisors: Weight | None
 
 
@@ -50,11 +50,11 @@ def shared_weights(checkpoint: Checkpoint, config: ModelConfig) -> SharedWeights
     def optional(name: str, *shape: int) -> Weight | None:
         return checkpoint.weight(name, *shape) if name in checkpoint.tensors else None
 
-    embedding = checkpoint.weight("token_embd.weight", config.vocab, config.hidden)
+    table = checkpoint.weight("token_embd.weight", config.vocab, config.hidden)
     return SharedWeights(
-        embedding,
+        table,
         checkpoint.weight("output_norm.weight", config.hidden),
-        optional("output.weight", config.vocab, config.hidden) or embedding,
+        optional("output.weight", config.vocab, config.hidden) or table,
         optional("rope_freqs.weight", config.rope.width // 2),
     )
 

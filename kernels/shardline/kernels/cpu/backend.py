@@ -2,15 +2,15 @@
 
 import mmap
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import gguf
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from shardline.kernels import backend
-from shardline.kernels.backend import Norm
+from shardline.kernels.backend import Forward, Norm
 from shardline.kernels.batch import NO_TOKEN, PAGE_TOKENS, Batch, Floats, Limits, Logprobs, Outputs
 from shardline.kernels.cpu.code_books import code_book
 from shardline.kernels.cpu.library import Library
@@ -28,8 +28,6 @@ from shardline.kernels.cpu.structs import (
 )
 from shardline.kernels.weight import Weight
 
-Forward = Callable[[backend.Frame], None]
-
 # Matrices lie side by side in slabs, so that those under 2 MB are in huge pages too.
 _SLAB_BYTES = 64 << 20
 
@@ -46,14 +44,13 @@ class CpuBackend(CpuOps):
         self, limits: Limits, hidden: int, threads: int, library: Library | None = None
     ) -> None:
         super().__init__(library or Library(), limits, threads)
-        self._pool = self._library.open_pool(self, threads)
+        self._team = self._library.open_team(self, threads)
         memory = self._library.reserve(limits.step_tokens * hidden * 4)
         self._hidden = Tensor(memory, None, hidden)
         self._hidden_rows = memory.view(np.float32).reshape(-1, hidden)
         self._last_samples = np.zeros(limits.slots, np.int32)
         self._slab: Bytes = np.empty(0, np.uint8)  # the part that no matrix has taken
         self._slots: list[Slots] = []
-        self._programs: dict[tuple[Forward, bool], Program] = {}
 
     def matrix(self, weight: Weight) -> Matrix:
         tile = self._library.constant("tile_rows")
@@ -61,24 +58,20 @@ class CpuBackend(CpuOps):
         if size > len(self._slab):
             self._slab = self._library.reserve(max(size, _SLAB_BYTES), dense=True)
         data, self._slab = self._slab[:size], self._slab[-(-size // 64) * 64 :]
-        matrix = replace(self.table(weight), data=data, packed=True)
-        program = Program(self._library)
-        program.add("pack", matrix, weight.data, weight.data.strides[0])
-        program.run(pack(self._pool))
-        _unmap(weight.data)
-        return matrix
-
-    def table(self, weight: Weight) -> Matrix:
-        return Matrix(
+        matrix = Matrix(
             self._library.address(f"format_{weight.type.name}"),
             code_book(weight.type),
-            weight.data,
+            data,
             weight.groups,
             weight.rows,
             weight.width,
             quantized=gguf.GGML_QUANT_SIZES[weight.type][0] > 1,
-            packed=False,
         )
+        program = Program(self._library)
+        program.add("pack", matrix, weight.data, weight.data.strides[0])
+        program.run(pack(self._team))
+        _unmap(weight.data)
+        return matrix
 
     def vector(self, values: Floats) -> Vector:
         return Vector(np.array(values, np.float32).ravel())
@@ -96,8 +89,10 @@ class CpuBackend(CpuOps):
         self._slots.append(Slots(data.reshape(self._limits.slots, -1), floats))
         return self._slots[-1]
 
-    def prepare(self, forward: Forward, progress: Callable[[], None]) -> None:
-        """Recording takes milliseconds, so it is left to the first step."""
+    def prepare(self, forward: Forward, progress: Callable[[], None]) -> Forward:
+        frames = (self.upload(Batch.stand_in(outputs)) for outputs in (0, 1))
+        programs = [self._record(partial(forward, frame)) for frame in frames]
+        return lambda frame: self._execute(programs[len(frame.batch.outputs) > 0], frame)
 
     def memory_bytes(self) -> int:
         """The process's resident memory, since only the system knows what has been committed."""
@@ -113,12 +108,6 @@ class CpuBackend(CpuOps):
 
     def write(self, frame: Frame, hidden: Floats) -> None:
         self._hidden_rows[: len(frame.batch.tokens)] = hidden
-
-    def run(self, frame: Frame, forward: Forward) -> None:
-        key = forward, len(frame.batch.outputs) > 0
-        if key not in self._programs:
-            self._programs[key] = self._record(lambda: forward(frame))
-        self._execute(self._programs[key], frame)
 
     def read(self, frame: Frame, norm: Norm | None = None) -> Callable[[], Floats]:
         rows = self._hidden_rows[: len(frame.batch.tokens)].copy()
@@ -146,7 +135,7 @@ class CpuBackend(CpuOps):
             np.ascontiguousarray, (batch.sequences, batch.outputs, batch.edits)
         )
         step = (
-            *(self._pool, self._last_samples, len(tokens), len(sequences), len(outputs)),
+            *(self._team, self._last_samples, len(tokens), len(sequences), len(outputs)),
             *(tokens, sequences, pages, outputs, edits, masks, masks.shape[1]),
             *(frame.reports, frame.reports.shape[1]),
         )

@@ -44,8 +44,8 @@ def build(folder: Path = FOLDER, machine: str = platform.machine()) -> list[Path
         subprocess.run([*compiler, *flags, str(source), *_LINK, "-o", str(fresh)], check=True)
         return fresh.replace(library_path(name, folder))
 
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(compile_one, sets))
+    with ThreadPoolExecutor() as team:
+        return list(team.map(compile_one, sets))
 
 
 if __name__ == "__main__":

@@ -31,8 +31,8 @@ class Library:
         self._c = c = _open(self.name, folder)
         c.reserve.argtypes, c.reserve.restype = [c_long, c_bool], c_void_p
         c.unreserve.argtypes = [c_void_p]
-        c.pool_open.argtypes, c.pool_open.restype = [c_int], c_void_p
-        c.pool_close.argtypes = [c_void_p]
+        c.team_open.argtypes, c.team_open.restype = [c_int], c_void_p
+        c.team_close.argtypes = [c_void_p]
         c.run_calls.argtypes = [c_void_p, c_void_p, c_long]
 
     def address(self, symbol: str) -> int:
@@ -50,13 +50,13 @@ class Library:
         self._free_with(memory, self._c.unreserve, address)
         return np.frombuffer(memoryview(memory), np.uint8)
 
-    def open_pool(self, owner: object, threads: int) -> int:
-        """Start a thread pool that lives as long as `owner`."""
-        pool: int | None = self._c.pool_open(threads)
-        if not pool:
+    def open_team(self, owner: object, threads: int) -> int:
+        """Start a thread team that lives as long as `owner`."""
+        team: int | None = self._c.team_open(threads)
+        if not team:
             raise OSError(f"cannot start {threads} threads; lower --threads")
-        self._free_with(owner, self._c.pool_close, pool)
-        return pool
+        self._free_with(owner, self._c.team_close, team)
+        return team
 
     def run(self, step: bytes, calls: bytes) -> None:
         """Run (function, arguments) address pairs, without the GIL."""

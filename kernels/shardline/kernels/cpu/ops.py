@@ -16,7 +16,7 @@ from shardline.kernels.cpu.structs import (
     Bytes,
     Matrix,
     Pages,
-    Routes,
+    Picks,
     Slots,
     Tensor,
     Vector,
@@ -43,9 +43,8 @@ class CpuOps:
     def release(self) -> None:
         self._arena.release()
 
-    def embed(self, frame: Frame, table: Matrix) -> None:
-        tile = 0 if table.packed else self._library.constant("tile_rows") * table.data.shape[-1]
-        self._program.add("embed", frame.hidden, table, self._scratch(tile))
+    def look_up(self, frame: Frame, table: Matrix) -> None:
+        self._program.add("look_up", frame.hidden, table)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._norm_into(self._like(x), x, norm)
@@ -128,19 +127,19 @@ class CpuOps:
         out = self._tensor(rule.value_heads * rule.size)
         return self._call("delta_rule", out, qkv, beta, alpha, rule, slots)
 
-    def route(self, frame: Frame, logits: Tensor, router: Router) -> Routes:
-        routes = Routes(self._per_row(router.used * CHOICE_BYTES), router.used)
+    def route(self, frame: Frame, logits: Tensor, router: Router) -> Picks:
+        picks = Picks(self._per_row(router.used * CHOICE_BYTES), router.used)
         rules = router.sigmoid, router.bias, router.normalize, float(router.scale)
-        self._program.add("route", routes, logits, rules)
-        return routes
+        self._program.add("route", picks, logits, rules)
+        return picks
 
     def add_experts(
-        self, frame: Frame, x: Tensor, routes: Routes, gate: Matrix, up: Matrix, down: Matrix
+        self, frame: Frame, x: Tensor, picks: Picks, gate: Matrix, up: Matrix, down: Matrix
     ) -> None:
         def per_choice(width: int, values: bool, blocks: bool) -> Tensor:
             return Tensor(
-                self._per_row(routes.used * width * 4) if values else None,
-                self._per_row(routes.used * width // BLOCK * BLOCK_BYTES) if blocks else None,
+                self._per_row(picks.used * width * 4) if values else None,
+                self._per_row(picks.used * width // BLOCK * BLOCK_BYTES) if blocks else None,
                 width,
             )
 
@@ -149,10 +148,10 @@ class CpuOps:
             per_choice(x.width, not all(quantized), any(quantized)),
             per_choice(up.rows, True, down.quantized),
             per_choice(down.rows, True, False),
-            self._per_row(routes.used * CHOICE_BYTES),
+            self._per_row(picks.used * CHOICE_BYTES),
         )
         x = self._input(x, gate, up)
-        self._program.add("add_experts", frame.hidden, x, routes, gate, up, down, work)
+        self._program.add("add_experts", frame.hidden, x, picks, gate, up, down, work)
 
     def sample(self, frame: Frame, logits: Tensor) -> None:
         self._program.add("sample", logits, self._scratch(16 * (logits.width + 128)))

@@ -30,7 +30,6 @@ class Matrix:
     rows: int
     width: int
     quantized: bool
-    packed: bool  # if not, `data` is the file's own rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +55,6 @@ class Slots:
 
 
 @dataclass(frozen=True, eq=False)
-class Routes:
+class Picks:
     choices: Bytes
     used: int

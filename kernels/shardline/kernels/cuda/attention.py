@@ -17,7 +17,7 @@ _STORE_WARPS = 4
 
 
 @dataclass(frozen=True)
-class Layout:
+class PageShape:
     """Of one layer's pool; see `pages.cuh`."""
 
     heads: int
@@ -39,11 +39,11 @@ class Layout:
 @dataclass(frozen=True)
 class Pages:
     memory: Any
-    layout: Layout
+    shape: PageShape
 
     @property
     def argument(self) -> tuple[int, int]:
-        return self.memory.ptr, self.layout.heads
+        return self.memory.ptr, self.shape.heads
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class _Tiling:
     def rows(self) -> int:
         return 16 * self.row_tiles * self.row_warps
 
-    def shared_bytes(self, layout: Layout) -> int:
-        key, value = layout.key_width + 8, (layout.value_width + 8) * (not layout.latent)
+    def shared_bytes(self, shape: PageShape) -> int:
+        key, value = shape.key_width + 8, (shape.value_width + 8) * (not shape.latent)
         scores = 4 * self.rows * self.keys * self.value_warps * (self.value_warps > 1)
         return 2 * (self.rows * key + self.stages * self.keys * (key + value)) + scores
 
@@ -88,12 +88,12 @@ class Attention:
         rope: Rope,
     ) -> Queries:
         """`heads` are q, its turned part if that is separate, k, and v or k's turned part."""
-        recorder, layout, q = self._recorder, pages.layout, heads[0]
-        count = q.width // layout.value_width
-        queries = Queries(recorder.arena.take(2 * q.rows * count * layout.key_width), q.rows, count)
-        warps = count + layout.heads * (1 if layout.latent else 2)
+        recorder, shape, q = self._recorder, pages.shape, heads[0]
+        count = q.width // shape.value_width
+        queries = Queries(recorder.arena.take(2 * q.rows * count * shape.key_width), q.rows, count)
+        warps = count + shape.heads * (1 if shape.latent else 2)
         recorder.launch(
-            layout.module("store.cu"),
+            shape.module("store.cu"),
             "store",
             (q.rows, ceil_div(warps, _STORE_WARPS), 1),
             32 * _STORE_WARPS,
@@ -112,14 +112,14 @@ class Attention:
     def attend(
         self, bucket: Bucket, q: Queries, pages: Pages, scale: float, gate: Floats | None
     ) -> Operand:
-        recorder, tables, layout = self._recorder, self._tables, pages.layout
-        group, width = q.heads // layout.heads, layout.value_width
-        decode = self._first_to_fit(self._decode_tilings(layout, group), layout)
-        prefill = self._first_to_fit(self._prefill_tilings(layout), layout)
+        recorder, tables, shape = self._recorder, self._tables, pages.shape
+        group, width = q.heads // shape.heads, shape.value_width
+        decode = self._first_to_fit(self._decode_tilings(shape, group), shape)
+        prefill = self._first_to_fit(self._prefill_tilings(shape), shape)
         prefill_blocks = ceil_div(PREFILL_SPAN_ROWS * group, prefill.rows)  # per span and KV head
-        per_head = recorder.target.multiprocessors / layout.heads
+        per_head = recorder.target.multiprocessors / shape.heads
         # Wider heads have larger blocks, and fewer of those fit.
-        resident = self._tuning.decode_blocks_per_multiprocessor // (1 + (layout.key_width > 128))
+        resident = self._tuning.decode_blocks_per_multiprocessor // (1 + (shape.key_width > 128))
         tables.decode_spans = max(int(resident * per_head), 1)
         tables.prefill_spans = max(int(2 * per_head / prefill_blocks), 1)
 
@@ -134,15 +134,15 @@ class Attention:
 
         def launch(tiling: _Tiling, blocks: int, spans: int, **switches: int) -> Module:
             macros = {name.upper(): value for name, value in vars(tiling).items()}
-            module = layout.module("attention.cu", **macros, **switches)
+            module = shape.module("attention.cu", **macros, **switches)
             recorder.launch(
                 module,
                 "attend",
-                (layout.heads, blocks, spans),
+                (shape.heads, blocks, spans),
                 32 * tiling.row_warps * tiling.value_warps,
                 *(result, partials, q.pointer, pages.argument, q.heads),
                 *(scale * math.log2(math.e), recorder.step),
-                shared_bytes=tiling.shared_bytes(layout),
+                shared_bytes=tiling.shared_bytes(shape),
             )
             return module
 
@@ -154,22 +154,22 @@ class Attention:
         recorder.launch(module, "merge", grid, 32 * warps, result, partials, recorder.step)
         return out
 
-    def _first_to_fit(self, tilings: Iterator[_Tiling], layout: Layout) -> _Tiling:
+    def _first_to_fit(self, tilings: Iterator[_Tiling], shape: PageShape) -> _Tiling:
         room = self._recorder.target.shared_bytes
-        return next(tiling for tiling in tilings if tiling.shared_bytes(layout) <= room)
+        return next(tiling for tiling in tilings if tiling.shared_bytes(shape) <= room)
 
-    def _decode_tilings(self, layout: Layout, group: int) -> Iterator[_Tiling]:
-        value_warps = layout.value_width // 128 if layout.value_width % 128 == 0 else 1
-        keys = 32 if layout.key_width <= 64 else 16
-        for stages in range(self._tuning.decode_stages - layout.latent, 1, -1):
+    def _decode_tilings(self, shape: PageShape, group: int) -> Iterator[_Tiling]:
+        value_warps = shape.value_width // 128 if shape.value_width % 128 == 0 else 1
+        keys = 32 if shape.key_width <= 64 else 16
+        for stages in range(self._tuning.decode_stages - shape.latent, 1, -1):
             yield _Tiling(min(ceil_div(group, 16), 2), 1, value_warps, keys, stages)
 
-    def _prefill_tilings(self, layout: Layout) -> Iterator[_Tiling]:
+    def _prefill_tilings(self, shape: PageShape) -> Iterator[_Tiling]:
         """The best first. A warp's sums and scores must fit in its registers."""
         t = self._tuning
-        if layout.value_width <= 128:
+        if shape.value_width <= 128:
             yield _Tiling(t.prefill_row_warps, t.prefill_row_tiles, 1, t.prefill_keys, 2)
             yield _Tiling(4, 2, 1, 32, 2)
-        value_warps = ceil_div(layout.value_width, 256)
+        value_warps = ceil_div(shape.value_width, 256)
         yield _Tiling(8 // value_warps, 1, value_warps, 32, 2)
         yield _Tiling(4 // value_warps, 1, value_warps, 16, 2)

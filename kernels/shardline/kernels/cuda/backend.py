@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardline.kernels import batch as host
-from shardline.kernels.backend import DeltaRule, Norm, Rope, Router
+from shardline.kernels.backend import DeltaRule, Forward, Norm, Rope, Router
 from shardline.kernels.batch import Batch, Limits, Outputs
-from shardline.kernels.cuda.attention import Attention, Layout, Pages, Queries
+from shardline.kernels.cuda.attention import Attention, Pages, PageShape, Queries
 from shardline.kernels.cuda.launch import Call, Launch, Module, ceil_div
 from shardline.kernels.cuda.matrix import Matrix, load_matrix
-from shardline.kernels.cuda.products import Products, Routes
+from shardline.kernels.cuda.products import Picks, Products
 from shardline.kernels.cuda.recorder import ROWS, Recorder
 from shardline.kernels.cuda.residual import Residual
 from shardline.kernels.cuda.sampler import Sampler
@@ -65,34 +65,30 @@ class CudaBackend:
     def matrix(self, weight: Weight) -> Matrix:
         return load_matrix(self._device, weight)
 
-    table = matrix
-
     def vector(self, values: host.Floats) -> Vector:
         memory = self._device.allocate(4 * values.size)
         self._device.write(memory.ptr, np.asarray(values, np.float32))
         return Vector(memory, values.size)
 
     def pages(self, heads: int, key_width: int, value_width: int, latent: bool) -> Pages:
-        layout = Layout(heads, key_width, value_width, latent, self._limits.kv_type == "q8_0")
-        return Pages(self._device.allocate(self._limits.pages * layout.page_bytes), layout)
+        shape = PageShape(heads, key_width, value_width, latent, self._limits.kv_type == "q8_0")
+        return Pages(self._device.allocate(self._limits.pages * shape.page_bytes), shape)
 
     def slots(self, floats: int) -> Any:
         self._slots.append((self._device.allocate(4 * floats * self._limits.slots), 4 * floats))
         return self._slots[-1][0]
 
-    def prepare(self, forward: Callable[[Frame], None], progress: Callable[[], None]) -> None:
+    def prepare(self, forward: Forward, progress: Callable[[], None]) -> Forward:
         device = self._device
         device.release_unused()
-        self._record_all(forward)
-        for arena in (self._recorder.arena, self._residual.arena, self._products.expanded):
-            self._scratch.append(device.allocate(arena.peak))
-            arena.commit(self._scratch[-1].ptr)
+        self._allocate_scratch(forward)
         recordings = self._record_all(forward)
         calls = (call for recording in recordings.values() for call in recording)
         device.load([ROWS, *(call.module for call in calls if isinstance(call, Launch))], progress)
         for key, recording in recordings.items():
             self._programs[key] = device.program(recording, graph=True)
             progress()
+        return self._replay
 
     def memory_bytes(self) -> int:
         return self._device.allocated_bytes()
@@ -109,11 +105,6 @@ class CudaBackend:
 
     def write(self, frame: Frame, hidden: host.Floats) -> None:
         self._device.write(frame.hidden.pointer, np.asarray(hidden, np.float32))
-
-    def run(self, frame: Frame, forward: Callable[[Frame], None]) -> None:
-        self._programs[frame.bucket]()
-        if frame.output_rows:
-            self._programs[frame.output_rows]()
 
     def read(self, frame: Frame, norm: Norm | None = None) -> Callable[[], host.Floats]:
         rows = replace(frame.hidden, rows=len(frame.batch.tokens))
@@ -132,9 +123,9 @@ class CudaBackend:
     def release(self) -> None:
         self._recorder.arena.release()
 
-    def embed(self, frame: Frame, table: Matrix) -> None:
+    def look_up(self, frame: Frame, table: Matrix) -> None:
         self._recorder.launch(
-            *(table.module, "embed", (frame.bucket.rows, 1, 1), 128),
+            *(table.module, "look_up", (frame.bucket.rows, 1, 1), 128),
             *(frame.hidden.pointer, table.pointer, table.units),
             *(self._recorder.step, self._sampler.last_samples.ptr),
         )
@@ -239,13 +230,13 @@ class CudaBackend:
         )
         return out
 
-    def route(self, frame: Frame, logits: Floats, router: Router) -> Routes:
+    def route(self, frame: Frame, logits: Floats, router: Router) -> Picks:
         rows, experts, take = logits.rows, logits.width, self._recorder.arena.take
         pairs = rows * router.used
         # Room for half as many again as an expert's fair share, which few exceed.
         tokens = self._products.tile_tokens(min(ceil_div(3 * pairs, 2 * experts), rows))
         tiles = min(pairs, experts + (pairs // tokens if rows > tokens else 0))
-        routes = Routes(
+        picks = Picks(
             take(12 * tiles), take(4 * pairs), take(4 * pairs), router.used, tiles, tokens
         )
         warps = min(max(rows, 4), 32)
@@ -256,35 +247,46 @@ class CudaBackend:
                 (ceil_div(rows, warps), 1, 1),
                 32 * warps,
             ),
-            *((take(4 * pairs), routes.weights, rows), routes.pairs, routes.tiles, tiles, tokens),
+            *((take(4 * pairs), picks.weights, rows), picks.pairs, picks.tiles, tiles, tokens),
             logits.argument,
             (router.bias.ptr if router.bias else 0, router.used, router.sigmoid, router.normalize),
             *(float(router.scale), self._routers_arrived.ptr, self._recorder.step),
         )
-        return routes
+        return picks
 
     def add_experts(
-        self, frame: Frame, x: Operand, routes: Routes, gate: Matrix, up: Matrix, down: Matrix
+        self, frame: Frame, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix
     ) -> None:
         self._residual.make_room(frame.hidden)
-        self._residual.add(self._products.experts(x, routes, gate, up, down, self._residual.arena))
+        self._residual.add(self._products.experts(x, picks, gate, up, down, self._residual.arena))
 
     def sample(self, frame: Frame, logits: Floats) -> None:
         self._sampler.record(logits)
+
+    def _replay(self, frame: Frame) -> None:
+        self._programs[frame.bucket]()
+        if frame.output_rows:
+            self._programs[frame.output_rows]()
+
+    def _allocate_scratch(self, forward: Forward) -> None:
+        """A first recording, on false addresses, tells how much each arena needs."""
+        self._record_all(forward)
+        for arena in (self._recorder.arena, self._residual.arena, self._products.expanded):
+            self._scratch.append(self._device.allocate(arena.peak))
+            arena.commit(self._scratch[-1].ptr)
 
     def _frame(self, batch: Batch, bucket: Bucket, output_rows: int) -> Frame:
         hidden = Floats(self._hidden.ptr, bucket.rows, self._width, self._width)
         return Frame(batch, hidden, bucket, output_rows)
 
-    def _record_all(self, forward: Callable[[Frame], None]) -> dict[Bucket | int, list[Call]]:
+    def _record_all(self, forward: Forward) -> dict[Bucket | int, list[Call]]:
         """The layers' calls by bucket, and the head's by its rows."""
         limits = self._limits
         sizes = sorted({padded(rows) for rows in range(1, limits.step_tokens + 1)})
         most_outputs = padded(limits.outputs)
         buckets = [Bucket.of(rows, False, limits) for rows in sizes if rows <= most_outputs]
         buckets += [Bucket.of(rows, True, limits) for rows in sizes]
-        nothing = np.empty(0, np.int32)
-        batch = Batch(nothing, np.empty(0, host.SEQUENCE), nothing, np.zeros(1, host.OUTPUT))
+        batch = Batch.stand_in(outputs=1)
         recordings: dict[Bucket | int, list[Call]] = {}
         for bucket in dict.fromkeys(buckets):
             frame = self._frame(batch, bucket, min(bucket.rows, most_outputs))

@@ -20,7 +20,7 @@ _WIDE_TILE_BYTES = 3500  # past this, two slabs of weights no longer fit in 128 
 
 
 @dataclass(frozen=True)
-class Routes:
+class Picks:
     """What `route.cu` leaves. A pair is choice * rows + row."""
 
     tiles: int
@@ -79,14 +79,14 @@ class Products:
         return out
 
     def experts(
-        self, x: Operand, routes: Routes, gate: Matrix, up: Matrix, down: Matrix, arena: Arena
+        self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, arena: Arena
     ) -> Floats:
         """The result has a part per choice."""
-        inner = self._recorder.arena.operand(routes.used * x.rows, gate.rows, _GATED_SCALE)
-        grid = self._grid(x, [gate, up], gated=True, routes=routes)
-        self._launch(x, [gate, up], grid, inner, gated=True, routes=routes)
-        out = arena.floats(x.rows, down.rows, routes.used)
-        self._launch(inner, [down], self._grid(inner, [down], routes=routes), out, routes=routes)
+        inner = self._recorder.arena.operand(picks.used * x.rows, gate.rows, _GATED_SCALE)
+        grid = self._grid(x, [gate, up], gated=True, picks=picks)
+        self._launch(x, [gate, up], grid, inner, gated=True, picks=picks)
+        out = arena.floats(x.rows, down.rows, picks.used)
+        self._launch(inner, [down], self._grid(inner, [down], picks=picks), out, picks=picks)
         return out
 
     def _wants_cublas(self, x: Operand, matrices: Sequence[Matrix]) -> bool:
@@ -114,10 +114,10 @@ class Products:
         *,
         gated: bool = False,
         may_split: bool = False,
-        routes: Routes | None = None,
+        picks: Picks | None = None,
     ) -> Grid:
-        tokens = routes.tile_tokens if routes else self.tile_tokens(x.rows)
-        tiles = routes.max_tiles if routes else segments[0].groups * ceil_div(x.rows, tokens)
+        tokens = picks.tile_tokens if picks else self.tile_tokens(x.rows)
+        tiles = picks.max_tiles if picks else segments[0].groups * ceil_div(x.rows, tokens)
         streams = (segments[0].row_tiles,) if gated else tuple(m.row_tiles // 2 for m in segments)
         work = tiles, streams, segments[0].slabs, may_split
         if tokens > DIRECT_TOKENS:
@@ -132,7 +132,7 @@ class Products:
         out: Floats | Operand,
         *,
         gated: bool = False,
-        routes: Routes | None = None,
+        picks: Picks | None = None,
     ) -> None:
         formats = [matrix.format for matrix in matrices]
         if not gated:
@@ -142,7 +142,7 @@ class Products:
             first_column = sum(earlier.padded_rows for earlier in matrices[:i])
             place = formats.index(matrix.format), sum(grid.blocks[:i]), first_column
             segments[i] = matrix.pointer, matrix.row_tiles, *place
-        routing = (routes.tiles, routes.pairs, routes.weights) if routes else (0, 0, 0)
+        routing = (picks.tiles, picks.pairs, picks.weights) if picks else (0, 0, 0)
         arguments = (
             *(x.argument, x.rows, matrices[0].units, ceil_div(x.rows, grid.tokens)),
             *(out.pointer, out.stride, out.rows * out.stride, routing),
@@ -153,7 +153,7 @@ class Products:
             FORMATS=", ".join(formats),
             TOKENS=grid.tokens,
             GATED=gated,
-            ROUTED=routes is not None,
+            ROUTED=picks is not None,
             HALVES=isinstance(out, Operand),
             WARPS=grid.warps if staged else _most_warps(matrices),
             STAGES=_STAGES,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.kernels.backend import DeltaRule, Norm, Rope, Router
+from shardline.kernels.backend import DeltaRule, Forward, Norm, Rope, Router
 from shardline.kernels.batch import (
     LAST_SAMPLE,
     NO_TOKEN,
@@ -58,8 +58,6 @@ class ReferenceBackend:
     def matrix(self, weight: Weight) -> Array:
         return self.vector(weight.floats())
 
-    table = matrix
-
     def vector(self, values: Floats) -> Array:
         self._bytes += values.nbytes
         return values
@@ -73,8 +71,9 @@ class ReferenceBackend:
         self._slots.append(np.zeros((self._limits.slots, floats), np.float32))
         return self._slots[-1]
 
-    def prepare(self, forward: Callable[[Frame], None], progress: Callable[[], None]) -> None:
+    def prepare(self, forward: Forward, progress: Callable[[], None]) -> Forward:
         progress()
+        return forward
 
     def memory_bytes(self) -> int:
         return self._bytes
@@ -93,9 +92,6 @@ class ReferenceBackend:
     def write(self, frame: Frame, hidden: Floats) -> None:
         frame.hidden[:] = hidden
 
-    def run(self, frame: Frame, forward: Callable[[Frame], None]) -> None:
-        forward(frame)
-
     def read(self, frame: Frame, norm: Norm | None = None) -> Callable[[], Floats]:
         return lambda: self.norm(frame.hidden, norm) if norm else frame.hidden
 
@@ -105,7 +101,7 @@ class ReferenceBackend:
     def release(self) -> None:
         """NumPy frees tensors by itself."""
 
-    def embed(self, frame: Frame, table: Array) -> None:
+    def look_up(self, frame: Frame, table: Array) -> None:
         frame.hidden[:] = table[frame.tokens]
 
     def norm(self, x: Array, norm: Norm) -> Array:
@@ -228,12 +224,12 @@ class ReferenceBackend:
         self,
         frame: Frame,
         x: Array,
-        routes: tuple[Array, Array],
+        picks: tuple[Array, Array],
         gate: Array,
         up: Array,
         down: Array,
     ) -> None:
-        experts, weights = routes
+        experts, weights = picks
         for expert in np.unique(experts):
             rows, choices = np.nonzero(experts == expert)
             inner = self.gated_linear(x[rows], gate[expert], up[expert])

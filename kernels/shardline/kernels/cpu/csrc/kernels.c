@@ -1,7 +1,7 @@
 // The whole library as one translation unit, which is built once for each instruction set. A file
 // may use what the files above it define.
 #include "host.c"
-#include "pool.c"
+#include "team.c"
 #include "panel.c"
 
 #include "weights/formats.c"

@@ -31,10 +31,10 @@ typedef struct {
     float value;
 } Candidate;
 
-typedef struct Pool Pool;
+typedef struct Team Team;
 
 typedef struct {
-    Pool *pool;
+    Team *team;
     int32_t *last_samples; // [slots]
     long rows, num_sequences, num_outputs;
     const int32_t *tokens;
@@ -107,7 +107,7 @@ INLINE int32_t token_of(const Step *step, long row) {
     return (int32_t)larger(step->last_samples[sequence_of(step, row)->slot], 0);
 }
 
-// One piece of an op's work. `thread` is below the pool's size.
+// One piece of an op's work. `thread` is below the team's size.
 typedef void Task(const Step *step, const void *args, long index, int thread);
 
 // Runs tasks 0 .. count - 1 and waits for them. Threads take at least `grain` at a time.

@@ -30,7 +30,7 @@ struct Segments {
 };
 
 // A pair is choice * rows + row. A product over pairs writes row `pair`.
-struct Routes {
+struct Picks {
   const ExpertTile* tiles;
   const int* pairs;
   const float* weights;  // by pair, or null
@@ -42,7 +42,7 @@ struct Arguments {
   i64 token_tiles;  // per group; group g reads x from column g * 32 * units, rounded up to a span
   void* out;        // an Operand's data, or that of Floats
   i64 out_stride, part_stride;
-  Routes routes;
+  Picks picks;
 };
 
 // Through a shuffle the compiler learns that all lanes agree, and keeps addresses in scalar
@@ -66,8 +66,8 @@ struct Tokens {
 
 INLINE Tokens find_tokens(const Arguments& a) {
   if (ROUTED) {
-    ExpertTile tile = a.routes.tiles[blockIdx.x];
-    return {tile.expert, tile.start, tile.count, a.routes.pairs};
+    ExpertTile tile = a.picks.tiles[blockIdx.x];
+    return {tile.expert, tile.start, tile.count, a.picks.pairs};
   }
   int start = blockIdx.x % (u32)a.token_tiles * TOKENS;
   return {(int)(blockIdx.x / (u32)a.token_tiles), start, min(TOKENS, (int)a.x_rows - start)};
@@ -231,7 +231,7 @@ INLINE void store(const Sums& sums, const Arguments& a, const Tokens& tokens, in
     int token = n / 2 * 8 + lane_id() % 4 * 2 + n % 2;
     if (token >= tokens.count) continue;
     int row = tokens.out_row(token);
-    float factor = ROUTED && !GATED ? scale * a.routes.weights[row] : scale;
+    float factor = ROUTED && !GATED ? scale * a.picks.weights[row] : scale;
     UNROLL for (int r = 0; r < (GATED ? 2 : 4); r++) {
       int column = first_column + 8 * r + lane_id() / 4, c = r % 2 * 2 + n % 2;
       float value = GATED ? silu(sums[0][n / 2][c]) * sums[1][n / 2][c] : sums[r / 2][n / 2][c];

@@ -196,7 +196,7 @@ KERNEL __launch_bounds__(THREADS)
   Edit* edits = step->edits + o.edits;
   wait_for_inputs();
 
-  // A stage that does not embed is never sent LAST_SAMPLE.
+  // A stage without the token table is never sent LAST_SAMPLE.
   int input = min(max(step->rows[o.row].token, 0), scores.vocab - 1);
   bool listed = false;
   for (int i = threadIdx.x; i < o.num_edits; i += THREADS) {

@@ -11,10 +11,10 @@ typedef struct {
 typedef struct {
     Choice *choices; // [rows, used]
     long used;
-} Routes;
+} Picks;
 
 typedef struct {
-    Routes routes;
+    Picks picks;
     Tensor logits;
     long sigmoid;
     const float *bias; // optional
@@ -24,7 +24,7 @@ typedef struct {
 
 static void route_task(const Step *step, const void *args, long row, int thread) {
     const Route *a = args;
-    long experts = a->logits.width, used = a->routes.used;
+    long experts = a->logits.width, used = a->picks.used;
     const float *logits = row_of(&a->logits, row);
     float scores[round_up(experts, LANES)], ranks[experts], top = logits[0], total = 0, chosen = 0;
     for (long e = 0; e < experts; e++) top = logits[e] > top ? logits[e] : top;
@@ -36,7 +36,7 @@ static void route_task(const Step *step, const void *args, long row, int thread)
     if (!a->sigmoid) copy_scaled(scores, scores, 1 / total, experts);
     for (long e = 0; e < experts; e++) ranks[e] = scores[e] + (a->bias ? a->bias[e] : 0);
 
-    Choice *choices = a->routes.choices + row * used;
+    Choice *choices = a->picks.choices + row * used;
     for (long i = 0; i < used; i++) {
         int32_t best = 0;
         for (int32_t e = 1; e < experts; e++) best = ranks[e] > ranks[best] ? e : best;
@@ -59,7 +59,7 @@ typedef struct {
 
 typedef struct {
     Tensor hidden, x;
-    Routes routes;
+    Picks picks;
     Matrix gate, up, down;
     Tensor inputs, inner, results; // a row for each choice, sorted
     Group *groups;                 // room for one for each choice
@@ -70,7 +70,7 @@ static long sort_choices(const Experts *a, long count) {
     int32_t next[a->up.groups], placed = 0;
     long groups = 0;
     memset(next, 0, sizeof next);
-    for (long i = 0; i < count; i++) next[a->routes.choices[i].expert]++;
+    for (long i = 0; i < count; i++) next[a->picks.choices[i].expert]++;
     for (int32_t expert = 0; expert < a->up.groups; expert++) {
         int32_t end = placed + next[expert];
         for (int32_t first = placed; first < end; first += CHUNK)
@@ -79,13 +79,13 @@ static long sort_choices(const Experts *a, long count) {
         placed = end;
     }
     for (long i = 0; i < count; i++)
-        a->routes.choices[i].place = next[a->routes.choices[i].expert]++;
+        a->picks.choices[i].place = next[a->picks.choices[i].expert]++;
     return groups;
 }
 
 static void gather_task(const Step *step, const void *args, long index, int thread) {
     const Experts *a = args;
-    long used = a->routes.used, row = index / used, place = a->routes.choices[index].place;
+    long used = a->picks.used, row = index / used, place = a->picks.choices[index].place;
     if (a->inputs.values)
         memcpy(row_of(&a->inputs, place), row_of(&a->x, row), a->x.width * sizeof(float));
     for (long i = 0; a->inputs.blocks && i < a->x.width / BLOCK; i++)
@@ -95,7 +95,7 @@ static void gather_task(const Step *step, const void *args, long index, int thre
 static void expert_tile(const Step *step, const Experts *a, long index, const Tensor *out,
                         const Tensor *in, const Matrix *matrix, const Matrix *gate) {
     Group group = a->groups[index / tiles_of(matrix)];
-    Input x = input_of(in, step->rows * a->routes.used, group.first, group.end, 0);
+    Input x = input_of(in, step->rows * a->picks.used, group.first, group.end, 0);
     write_tile(panel_of(out, group.first, 0), matrix, gate, group.expert, index % tiles_of(matrix),
                &x);
 }
@@ -112,8 +112,8 @@ static void down_task(const Step *step, const void *args, long index, int thread
 
 static void combine_task(const Step *step, const void *args, long row, int thread) {
     const Experts *a = args;
-    for (long i = 0; i < a->routes.used; i++) {
-        Choice choice = a->routes.choices[row * a->routes.used + i];
+    for (long i = 0; i < a->picks.used; i++) {
+        Choice choice = a->picks.choices[row * a->picks.used + i];
         add_scaled(row_of(&a->hidden, row), row_of(&a->results, choice.place), choice.weight,
                    a->hidden.width);
     }
@@ -121,7 +121,7 @@ static void combine_task(const Step *step, const void *args, long row, int threa
 
 EXPORT void op_add_experts(const Step *step, const void *args) {
     const Experts *a = args;
-    long choices = step->rows * a->routes.used, groups = sort_choices(a, choices);
+    long choices = step->rows * a->picks.used, groups = sort_choices(a, choices);
     parallel(step, gather_task, a, choices, 16);
     parallel(step, up_task, a, groups * tiles_of(&a->up), 1);
     if (a->inner.blocks) quantize(step, &a->inner, choices);

@@ -1,4 +1,4 @@
-// Packing rows into tiles, and reading a row back as an embedding.
+// Packing rows into tiles, and looking a token's row up in them.
 #include "matrix.h"
 
 EXPORT const long tile_rows = TILE;
@@ -49,15 +49,13 @@ EXPORT void op_pack(const Step *step, const void *args) {
 typedef struct {
     Tensor hidden;
     Matrix table;
-    Scratch scratch; // a tile
-} Embed;
+} LookUp;
 
-static void embed_task(const Step *step, const void *args, long row, int thread) {
-    const Embed *a = args;
+static void look_up_task(const Step *step, const void *args, long row, int thread) {
+    const LookUp *a = args;
     const Matrix *m = &a->table;
-    long token = token_of(step, row), lane = m->packed ? token % TILE : 0;
-    uint8_t *tile = m->packed ? tile_of(m, 0, token / TILE) : scratch_of(a->scratch, thread);
-    if (!m->packed) pack(m, tile, m->data + token * row_bytes(m), 1);
+    long token = token_of(step, row), lane = token % TILE;
+    const uint8_t *tile = tile_of(m, 0, token / TILE);
     float weights[BLOCK * TILE], *to = row_of(&a->hidden, row);
     for (long k = 0; k < m->width; k += BLOCK) {
         long count = smaller(BLOCK, m->width - k);
@@ -66,6 +64,6 @@ static void embed_task(const Step *step, const void *args, long row, int thread)
     }
 }
 
-EXPORT void op_embed(const Step *step, const void *args) {
-    parallel(step, embed_task, args, step->rows, 1);
+EXPORT void op_look_up(const Step *step, const void *args) {
+    parallel(step, look_up_task, args, step->rows, 1);
 }

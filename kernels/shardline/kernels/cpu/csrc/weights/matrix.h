@@ -35,7 +35,6 @@ struct Matrix {
     uint8_t *data; // [groups, tiles, blocks, block bytes * TILE]; a group's last tile is padded
     long groups, rows, width;
     long quantized;
-    long packed; // if not, this is an embedding table, and `data` is the file's own rows
 };
 
 INLINE long tiles_of(const Matrix *matrix) { return divide_up(matrix->rows, TILE); }

@@ -1,4 +1,4 @@
-// The thread pool, and the loop that runs a recorded list of calls.
+// The thread team, and the loop that runs a recorded list of calls.
 //
 // The caller of `parallel` leads: it posts a job, takes tasks like any helper, and waits only for
 // tasks that were taken. Each thread starts on its own share of adjacent tasks, which read memory
@@ -35,8 +35,8 @@ typedef struct {
     pthread_t helper;
 } Member;
 
-// Tasks are numbered over the pool's life. The job is tasks `first` .. `posted` - 1.
-struct Pool {
+// Tasks are numbered over the team's life. The job is tasks `first` .. `posted` - 1.
+struct Team {
     Counter posted, finished;
     _Alignas(64) atomic_long first, grain;
     // These stand still while any of the job's tasks is unfinished.
@@ -89,14 +89,14 @@ static void await(Counter *counter, long target, Patience patience) {
 }
 
 // Runs tasks from one member's share of a job until none is left, and returns how many.
-static long take_share(Pool *pool, int owner, long first, long count, int thread) {
-    long begin = first + divide_up(count * owner, pool->threads), done = 0;
-    long end = first + divide_up(count * (owner + 1), pool->threads);
-    atomic_long *taken = &pool->members[owner].taken;
+static long take_share(Team *team, int owner, long first, long count, int thread) {
+    long begin = first + divide_up(count * owner, team->threads), done = 0;
+    long end = first + divide_up(count * (owner + 1), team->threads);
+    atomic_long *taken = &team->members[owner].taken;
     for (long seen = *taken, next; (next = larger(seen, begin)) < end;) {
-        long stop = smaller(end, next + pool->grain);
+        long stop = smaller(end, next + team->grain);
         if (!atomic_compare_exchange_weak(taken, &seen, stop)) continue;
-        for (long i = next; i < stop; i++) pool->task(pool->step, pool->args, i - first, thread);
+        for (long i = next; i < stop; i++) team->task(team->step, team->args, i - first, thread);
         done += stop - next;
         seen = stop;
     }
@@ -104,62 +104,62 @@ static long take_share(Pool *pool, int owner, long first, long count, int thread
 }
 
 // A late helper may come with the `end` of a job that is over. Then it finds nothing to take.
-static void take_tasks(Pool *pool, long end, int thread) {
-    long first = pool->first;
-    for (int i = 0; i < pool->threads && pool->finished.value < end; i++) {
-        long done = take_share(pool, (thread + i) % pool->threads, first, end - first, thread);
-        if (done) advance(&pool->finished, done);
+static void take_tasks(Team *team, long end, int thread) {
+    long first = team->first;
+    for (int i = 0; i < team->threads && team->finished.value < end; i++) {
+        long done = take_share(team, (thread + i) % team->threads, first, end - first, thread);
+        if (done) advance(&team->finished, done);
     }
 }
 
 static void *help(void *argument) {
-    Pool *pool = argument;
-    int thread = ++pool->started;
+    Team *team = argument;
+    int thread = ++team->started;
     for (long seen = 0;;) {
-        await(&pool->posted, seen + 1, FOR_A_JOB);
-        seen = pool->posted.value;
-        if (pool->closing) return NULL;
-        take_tasks(pool, seen, thread);
+        await(&team->posted, seen + 1, FOR_A_JOB);
+        seen = team->posted.value;
+        if (team->closing) return NULL;
+        take_tasks(team, seen, thread);
     }
 }
 
 static void parallel(const Step *step, Task *task, const void *args, long count, long grain) {
-    Pool *pool = step->pool;
+    Team *team = step->team;
     if (count <= grain) {
         for (long i = 0; i < count; i++) task(step, args, i, 0);
         return;
     }
-    long first = pool->posted.value;
-    pool->task = task, pool->step = step, pool->args = args;
-    atomic_store_explicit(&pool->first, first, memory_order_release);
-    atomic_store_explicit(&pool->grain, grain, memory_order_relaxed);
-    advance(&pool->posted, count);
-    take_tasks(pool, first + count, 0);
-    await(&pool->finished, first + count, FOR_HELPERS);
+    long first = team->posted.value;
+    team->task = task, team->step = step, team->args = args;
+    atomic_store_explicit(&team->first, first, memory_order_release);
+    atomic_store_explicit(&team->grain, grain, memory_order_relaxed);
+    advance(&team->posted, count);
+    take_tasks(team, first + count, 0);
+    await(&team->finished, first + count, FOR_HELPERS);
 }
 
-EXPORT void pool_close(Pool *pool) {
-    pool->closing = true;
-    advance(&pool->posted, 1);
-    for (int i = 1; i < pool->threads; i++) pthread_join(pool->members[i].helper, NULL);
-    free(pool);
+EXPORT void team_close(Team *team) {
+    team->closing = true;
+    advance(&team->posted, 1);
+    for (int i = 1; i < team->threads; i++) pthread_join(team->members[i].helper, NULL);
+    free(team);
 }
 
 // `threads` counts the caller. Returns NULL if the system refuses a thread.
-EXPORT Pool *pool_open(int threads) {
-    Pool *pool = aligned_alloc(_Alignof(Pool), sizeof(Pool) + threads * sizeof(Member));
-    *pool = (Pool){
+EXPORT Team *team_open(int threads) {
+    Team *team = aligned_alloc(_Alignof(Team), sizeof(Team) + threads * sizeof(Member));
+    *team = (Team){
         .posted = {.lock = PTHREAD_MUTEX_INITIALIZER, .grew = PTHREAD_COND_INITIALIZER},
         .finished = {.lock = PTHREAD_MUTEX_INITIALIZER, .grew = PTHREAD_COND_INITIALIZER},
     };
-    memset(pool->members, 0, threads * sizeof(Member));
-    for (pool->threads = 1; pool->threads < threads; pool->threads++) {
-        if (pthread_create(&pool->members[pool->threads].helper, NULL, help, pool)) {
-            pool_close(pool);
+    memset(team->members, 0, threads * sizeof(Member));
+    for (team->threads = 1; team->threads < threads; team->threads++) {
+        if (pthread_create(&team->members[team->threads].helper, NULL, help, team)) {
+            team_close(team);
             return NULL;
         }
     }
-    return pool;
+    return team;
 }
 
 typedef struct {
