@@ -19,6 +19,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from shardline.kernels import records
 from shardline.kernels.batch import OUTPUT, PAGE_TOKENS, SEQUENCE, Batch, Limits
 from shardline.kernels.cuda.backend import CudaBackend
 from shardline.kernels.cuda.device import Device
@@ -96,12 +97,15 @@ def make_batch(step: str, vocab: int) -> Batch:
     size, _, position = step.lstrip("p").partition("x")
     count, rows = (1, int(size)) if step.startswith("p") else (int(size), 1)
     pages = ceil_div(int(position or 0) + rows, PAGE_TOKENS)
-    sequences = [(i * rows, rows, int(position or 0), i, i * pages) for i in range(count)]
-    outputs = np.zeros(count, OUTPUT)
-    outputs["row"] = rows * np.arange(1, count + 1) - 1
-    settings = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1}
-    for name, value in (settings | {"forced": -1, "mask": -1, "num_logprobs": -1}).items():
-        outputs[name] = value
+    start = int(position or 0)
+    sequences = [
+        records.Sequence(row=i * rows, count=rows, position=start, slot=i, pages=i * pages)
+        for i in range(count)
+    ]
+    sampler: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+    outputs = np.array(
+        [records.Output(s.row + rows - 1, 0, 0, **sampler) for s in sequences], OUTPUT
+    )
     rng = np.random.default_rng(0)
     tokens = rng.integers(0, vocab, count * rows, np.int32)
     return Batch(

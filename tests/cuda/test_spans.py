@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 
 from shardline.kernels.batch import Limits
-from shardline.kernels.cuda.step import PREFILL_SPAN_ROWS, Bucket, StepTables
+from shardline.kernels.cuda.records import Step
+from shardline.kernels.cuda.step import PARTS, PREFILL_SPAN_ROWS, ROW, SPAN, Bucket, StepTables
+from shardline.kernels.records import codes
 from tests.support.batches import Sequences
 from tests.support.emulator import EmulatedDevice
 
 LIMITS = Limits(step_tokens=2048, outputs=16, pages=8192, slots=16, context=1 << 17)
 
 
-def table(pointer, count, width):
-    return np.frombuffer(ctypes.string_at(int(pointer), 4 * count * width), "i4").reshape(-1, width)
+def table(pointer, count, dtype):
+    return np.frombuffer(ctypes.string_at(pointer, count * dtype.itemsize), dtype)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -31,9 +33,10 @@ def test_spans_cover_every_key_once_and_fit_their_grids(seed):
     tables.decode_spans, tables.prefill_spans = rng.integers(1, 100, 2)
     tables.upload(batch, bucket)
 
-    step = np.frombuffer(ctypes.string_at(tables.pointer, 128), np.int64).tolist()
-    positions = table(step[0], step[9], 4)[:, 1]
-    decodes, prefills = table(step[3], step[12], 7), table(step[4], step[13], 7)
+    step = Step(*table(tables.pointer, 1, np.dtype(codes(Step))).item())
+    positions = table(step.rows, step.num_rows, ROW)["position"]
+    decodes = table(step.decode_spans, step.num_decode_spans, SPAN)
+    prefills = table(step.prefill_spans, step.num_prefill_spans, SPAN)
     assert len(decodes) <= tables.decode_spans + bucket.sequences
     assert len(prefills) <= bucket.prefill_spans + tables.prefill_spans * bucket.cuts_prefill
     keys, parts = [[] for _ in positions], [[] for _ in positions]
@@ -44,7 +47,8 @@ def test_spans_cover_every_key_once_and_fit_their_grids(seed):
             parts[row + i].append(part + i)
     assert keys == [list(range(position + 1)) for position in positions]
     merged = [
-        list(range(first, first + n * by, by)) for first, by, n in table(step[5], step[11], 3)
+        list(range(first, first + n * by, by))
+        for first, by, n in table(step.parts, step.num_merged, PARTS)
     ]
     assert merged == parts[: len(merged)]
     used = sorted(part for row in merged for part in row)

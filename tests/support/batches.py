@@ -5,22 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from shardline.kernels.batch import OUTPUT, PAGE_TOKENS, SEQUENCE, Batch, Limits
+from shardline.kernels.records import Output, Sequence
 
 LIMITS = Limits(step_tokens=520, outputs=40, pages=160, slots=40, context=2560)
 
 
 def outputs(rows, **fields):
     """Greedy outputs with every filter off, but for `fields`: one value, or one for each row."""
-    records = np.zeros(len(rows), OUTPUT)
-    off = {
-        "slot": -1,
-        "forced": -1,
-        "top_p": 1,
-        "repeat_penalty": 1,
-        "mask": -1,
-        "num_logprobs": -1,
-    }
-    for name, value in (off | {"row": rows, "position": rows} | fields).items():
+    records = np.array([Output(row=row, position=row) for row in rows], OUTPUT)
+    for name, value in fields.items():
         records[name] = value
     return records
 
@@ -39,7 +32,9 @@ class Sequences:
             position, table = self.lengths.get(slot, 0), self._pages.setdefault(slot, [])
             while len(table) * PAGE_TOKENS < position + count:
                 table.append(self._free.pop())
-            records.append((row, count, position, slot, len(pages)))
+            records.append(
+                Sequence(row=row, count=count, position=position, slot=slot, pages=len(pages))
+            )
             pages += table
             row += count
             self.lengths[slot] = position + count

@@ -184,4 +184,4 @@ class Backend(Protocol):
         """Add the weighted sum of each row's gated feed-forward experts to the residual stream."""
 
     def sample(self, frame: Frame, logits: Tensor) -> None:
-        """Choose a token for each of the batch's outputs, as `batch.OUTPUT` describes."""
+        """Choose a token for each of the batch's outputs, as `records.Output` describes."""

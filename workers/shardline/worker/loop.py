@@ -43,7 +43,7 @@ class StageLoop:
         try:
             while True:
                 step = steps.receive()
-                if step.tokens:
+                if step.tables:
                     self._launched.put(self._launch(step))
                 else:
                     self._engine.send(Reply(self._index, self._shard.backend.memory_bytes()))

@@ -3,42 +3,38 @@
 Each epoch has sockets of its own and they keep order, so messages need no ids.
 """
 
+from dataclasses import fields
+from typing import Any
+
 import msgspec
 import numpy as np
 
-from shardline.kernels.batch import EDIT, OUTPUT, SEQUENCE, Batch
+from shardline.kernels.batch import Batch
+
+_DTYPES = {name: t.dtype for name, t in vars(Batch()).items() if isinstance(t, np.ndarray)}
+_FOR_LAST_STAGE = {field.name for field in fields(Batch) if field.metadata.get("last_stage")}
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
-    """The arrays of a `Batch`, as bytes. A step without tokens only asks for a sign of life."""
+    """A `Batch` on its way. A step without tables only asks for a sign of life."""
 
-    tokens: bytes = b""
-    sequences: bytes = b""
-    pages: bytes = b""
-    slot_copies: bytes = b""
-    # The rest is for the last stage alone.
-    outputs: bytes = b""
-    edits: bytes = b""
-    masks: list[bytes] = []
+    tables: dict[str, tuple[bytes, tuple[int, ...]]] = {}  # each one's bytes and shape
     pooled: list[tuple[int, int]] = []  # (start, stop): rows to sum after the final norm
 
+    @classmethod
+    def of(cls, batch: Batch, pooled: list[tuple[int, int]]) -> "Step":
+        tables = ((name, getattr(batch, name)) for name in _DTYPES)
+        return cls({name: (t.tobytes(), t.shape) for name, t in tables if t.size}, pooled)
+
     def without_outputs(self) -> "Step":
-        return Step(self.tokens, self.sequences, self.pages, self.slot_copies)
+        return Step({name: t for name, t in self.tables.items() if name not in _FOR_LAST_STAGE})
 
     def batch(self) -> Batch:
-        mask_words = len(self.masks[0]) // 4 if self.masks else 0
-        return Batch(
-            tokens=np.frombuffer(self.tokens, np.int32),
-            sequences=np.frombuffer(self.sequences, SEQUENCE),
-            pages=np.frombuffer(self.pages, np.int32),
-            outputs=np.frombuffer(self.outputs, OUTPUT),
-            edits=np.frombuffer(self.edits, EDIT),
-            masks=np.frombuffer(b"".join(self.masks), np.int32).reshape(
-                len(self.masks), mask_words
-            ),
-            slot_copies=np.frombuffer(self.slot_copies, np.int32).reshape(-1, 2),
-            embeddings=bool(self.pooled),
-        )
+        tables: dict[str, Any] = {
+            name: np.ndarray(shape, _DTYPES[name], data)
+            for name, (data, shape) in self.tables.items()
+        }
+        return Batch(**tables, embeddings=bool(self.pooled))
 
 
 class StepResult(msgspec.Struct, frozen=True, array_like=True):

@@ -8,21 +8,31 @@ from functools import partial
 import gguf
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from shardline.kernels.backend import Forward, Norm
-from shardline.kernels.batch import NO_TOKEN, PAGE_TOKENS, Batch, Floats, Limits, Logprobs, Outputs
+from shardline.kernels.batch import (
+    CANDIDATE,
+    NO_TOKEN,
+    OUTPUT,
+    PAGE_TOKENS,
+    Batch,
+    Floats,
+    Limits,
+    Logprobs,
+    Outputs,
+    Records,
+)
 from shardline.kernels.cpu.code_books import code_book
 from shardline.kernels.cpu.library import Library
 from shardline.kernels.cpu.ops import CpuOps
 from shardline.kernels.cpu.program import Program, pack
 from shardline.kernels.cpu.structs import (
     BLOCK,
-    CANDIDATE,
     Bytes,
     Matrix,
     Pages,
     Slots,
+    Step,
     Tensor,
     Vector,
 )
@@ -36,7 +46,7 @@ _SLAB_BYTES = 64 << 20
 class Frame:
     batch: Batch
     hidden: Tensor
-    reports: NDArray[np.void]  # [outputs, 1 + alternatives]: the chosen token comes first
+    reports: Records  # [outputs, 1 + alternatives]: the chosen token comes first
 
 
 class CpuBackend(CpuOps):
@@ -90,7 +100,7 @@ class CpuBackend(CpuOps):
         return self._slots[-1]
 
     def prepare(self, forward: Forward, progress: Callable[[], None]) -> Forward:
-        frames = (self.upload(Batch.stand_in(outputs)) for outputs in (0, 1))
+        frames = (self.upload(Batch(outputs=np.zeros(count, OUTPUT))) for count in (0, 1))
         programs = [self._record(partial(forward, frame)) for frame in frames]
         return lambda frame: self._execute(programs[len(frame.batch.outputs) > 0], frame)
 
@@ -127,17 +137,21 @@ class CpuBackend(CpuOps):
 
     def _execute(self, program: Program, frame: Frame) -> None:
         batch = frame.batch
-        tokens, pages, masks = (
-            np.ascontiguousarray(ints, np.int32)
-            for ints in (batch.tokens, batch.pages, batch.masks)
-        )
-        sequences, outputs, edits = map(
-            np.ascontiguousarray, (batch.sequences, batch.outputs, batch.edits)
-        )
-        step = (
-            *(self._team, self._last_samples, len(tokens), len(sequences), len(outputs)),
-            *(tokens, sequences, pages, outputs, edits, masks, masks.shape[1]),
-            *(frame.reports, frame.reports.shape[1]),
+        step = Step(
+            team=self._team,
+            last_samples=self._last_samples,
+            rows=len(batch.tokens),
+            num_sequences=len(batch.sequences),
+            num_outputs=len(batch.outputs),
+            tokens=np.ascontiguousarray(batch.tokens, np.int32),
+            sequences=np.ascontiguousarray(batch.sequences),
+            pages=np.ascontiguousarray(batch.pages, np.int32),
+            outputs=np.ascontiguousarray(batch.outputs),
+            edits=np.ascontiguousarray(batch.edits),
+            masks=np.ascontiguousarray(batch.masks, np.int32),
+            mask_words=batch.masks.shape[1],
+            reports=frame.reports,
+            report_width=frame.reports.shape[1],
         )
         program.run(pack(step))
 

@@ -6,10 +6,12 @@ a bare source tree, `python kernels/shardline/kernels/cpu/build.py` does the sam
 
 import os
 import platform
+import runpy
 import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 FOLDER = Path(__file__).parent
 _FLAGS = ["-std=gnu11", "-O2", "-ftree-vectorize", "-fno-math-errno", "-fno-strict-aliasing"]
@@ -39,13 +41,14 @@ def build(folder: Path = FOLDER, machine: str = platform.machine()) -> list[Path
     def compile_one(name: str) -> Path:
         # A running server may have the old library mapped, so it is replaced, not overwritten.
         fresh = library_path(f"{name}-{os.getpid()}", folder)
-        flags = [*_FLAGS, f"-DISA_{name}", *sets[name], *extra]
+        flags = [*_FLAGS, f"-DISA_{name}", f"-I{made}", *sets[name], *extra]
         source = FOLDER / "csrc" / "kernels.c"
         subprocess.run([*compiler, *flags, str(source), *_LINK, "-o", str(fresh)], check=True)
         return fresh.replace(library_path(name, folder))
 
-    with ThreadPoolExecutor() as team:
-        return list(team.map(compile_one, sets))
+    with TemporaryDirectory() as made, ThreadPoolExecutor() as compilers:
+        Path(made, "records.h").write_text(runpy.run_path(f"{FOLDER}/../records.py")["c_header"]())
+        return list(compilers.map(compile_one, sets))
 
 
 if __name__ == "__main__":

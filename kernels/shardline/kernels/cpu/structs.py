@@ -5,12 +5,31 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.kernels.batch import Ints, Records
+
 Bytes = NDArray[np.uint8]
 
 BLOCK = 32  # activations or cached values that share a scale
 BLOCK_BYTES = 48  # of a block of activations
 CHOICE_BYTES = 12  # of a Choice or a Group, in csrc/ops/experts.c
-CANDIDATE = np.dtype([("token", "i4"), ("value", "f4")])
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    team: int
+    last_samples: Ints
+    rows: int
+    num_sequences: int
+    num_outputs: int
+    tokens: Ints
+    sequences: Records
+    pages: Ints
+    outputs: Records
+    edits: Records
+    masks: Ints
+    mask_words: int
+    reports: Records
+    report_width: int
 
 
 @dataclass(eq=False)

@@ -286,7 +286,7 @@ class CudaBackend:
         most_outputs = padded(limits.outputs)
         buckets = [Bucket.of(rows, False, limits) for rows in sizes if rows <= most_outputs]
         buckets += [Bucket.of(rows, True, limits) for rows in sizes]
-        batch = Batch.stand_in(outputs=1)
+        batch = Batch(outputs=np.zeros(1, host.OUTPUT))
         recordings: dict[Bucket | int, list[Call]] = {}
         for bucket in dict.fromkeys(buckets):
             frame = self._frame(batch, bucket, min(bucket.rows, most_outputs))

@@ -12,6 +12,7 @@ import numpy as np
 from gguf import quants
 
 from shardline.kernels.cuda.launch import Module
+from shardline.kernels.cuda.records import c_header
 from shardline.kernels.cuda.target import Target
 
 SOURCES = Path(__file__).parent / "src"
@@ -20,7 +21,7 @@ SOURCES = Path(__file__).parent / "src"
 @cache
 def sources() -> dict[str, str]:
     files = {path.name: path.read_text() for path in sorted(SOURCES.glob("*.cu*"))}
-    return files | {"codebooks.cuh": _codebooks()}
+    return files | {"codebooks.cuh": _codebooks(), "records.h": c_header()}
 
 
 def source_of(module: Module, target: Target) -> str:

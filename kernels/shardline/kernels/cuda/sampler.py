@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardline.kernels.batch import NO_TOKEN, Batch, Limits, Logprobs, Outputs
+from shardline.kernels.batch import CANDIDATE, NO_TOKEN, Batch, Limits, Logprobs, Outputs
 from shardline.kernels.cuda.launch import Launch, Module
 from shardline.kernels.cuda.recorder import Recorder
 from shardline.kernels.cuda.tensors import Floats
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 _MODULE = Module.of("sample.cu")
 _THREADS = 1024
-_ENTRY = np.dtype([("token", "i4"), ("logprob", "f4")])
 
 
 class Sampler:
@@ -43,7 +42,7 @@ class Sampler:
         reported = np.flatnonzero(wanted >= 0).tolist()
         if reported:
             count, width = reported[-1] + 1, int(wanted.max()) + 1
-            size = count * width * _ENTRY.itemsize
+            size = count * width * CANDIDATE.itemsize
             memory = device.allocate(size, temporary=True)
             arguments = memory.ptr, width, self._tokens.ptr, self._logits[rows], self._recorder.step
             device.program([Launch(_MODULE, "report", (count, 1, 1), _THREADS, arguments)])()
@@ -53,13 +52,13 @@ class Sampler:
         def result() -> Outputs:
             outputs = Outputs(read_tokens().view(np.int32), {})
             if reported:
-                entries = read_entries().view(_ENTRY).reshape(count, width)
+                entries = read_entries().view(CANDIDATE).reshape(count, width)
             for i in reported:
                 if outputs.tokens[i] != NO_TOKEN:
                     top = entries[i, 1 : 1 + wanted[i]]
-                    top = top[np.lexsort((top["token"], -top["logprob"]))]
-                    chosen = float(entries[i, 0]["logprob"])
-                    outputs.logprobs[i] = Logprobs(chosen, top["token"], top["logprob"])
+                    top = top[np.lexsort((top["token"], -top["value"]))]
+                    chosen = float(entries[i, 0]["value"])
+                    outputs.logprobs[i] = Logprobs(chosen, top["token"], top["value"])
             return outputs
 
         return result

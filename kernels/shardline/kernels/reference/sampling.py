@@ -1,4 +1,4 @@
-"""The sampler that `batch.OUTPUT` describes."""
+"""The sampler that `records.Output` describes."""
 
 import numpy as np
 from numpy.typing import NDArray

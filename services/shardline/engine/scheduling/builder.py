@@ -1,14 +1,17 @@
 """One step as it is put together, and the record of who is owed what from its result."""
 
-import struct
 from array import array
 
+import numpy as np
+
 from shardline.engine.scheduling.sequence import Sequence
-from shardline.kernels.batch import LAST_SAMPLE, OUTPUT
+from shardline.kernels import records
+from shardline.kernels.batch import EDIT, LAST_SAMPLE, OUTPUT, SEQUENCE, Batch, Ints
+from shardline.kernels.records import Output
 from shardline.worker.wire import Step
 
-_pack_output = struct.Struct("".join(OUTPUT[name].char for name in OUTPUT.names or ())).pack
-_NEUTRAL_SAMPLER = (0, 0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0)
+_pack_sequence = records.packer(records.Sequence).pack
+_pack_output = records.packer(Output).pack
 
 
 class StepBuilder:
@@ -25,10 +28,10 @@ class StepBuilder:
         self.endings: list[tuple[Sequence, int]] = []  # those that end without a sample
 
         self._tokens = array("i")
-        self._sequences: list[int] = []
+        self._sequences: list[bytes] = []
         self._pages = array("i")
         self._outputs: list[bytes] = []
-        self._edits = array("i")
+        self._edits = bytearray()
         self._masks: list[bytes] = []
         self._pooled: list[tuple[int, int]] = []
 
@@ -59,44 +62,60 @@ class StepBuilder:
         elif last:
             self.endings.append((sequence, sequence.turn))
 
-    def finish(self, slot_copies: bytes) -> Step:
-        return Step(
-            self._tokens.tobytes(),
-            array("i", self._sequences).tobytes(),
-            self._pages.tobytes(),
-            slot_copies,
-            b"".join(self._outputs),
-            self._edits.tobytes(),
-            self._masks,
-            self._pooled,
+    def finish(self, slot_copies: Ints) -> Step:
+        masks = np.frombuffer(b"".join(self._masks), np.int32)
+        batch = Batch(
+            tokens=np.frombuffer(self._tokens, np.int32),
+            sequences=np.frombuffer(b"".join(self._sequences), SEQUENCE),
+            pages=np.frombuffer(self._pages, np.int32),
+            outputs=np.frombuffer(b"".join(self._outputs), OUTPUT),
+            edits=np.frombuffer(self._edits, EDIT),
+            masks=masks.reshape(len(self._masks), -1 if self._masks else 0),
+            slot_copies=slot_copies,
         )
+        return Step.of(batch, self._pooled)
 
     def _add_rows(self, sequence: Sequence, count: int) -> int:
-        row = len(self._tokens)
-        self._sequences += (row, count, sequence.scheduled, sequence.slot, len(self._pages))
+        record = records.Sequence(
+            row=len(self._tokens),
+            count=count,
+            position=sequence.scheduled,
+            slot=sequence.slot,
+            pages=len(self._pages),
+        )
+        self._sequences.append(_pack_sequence(*record))
         self._pages += sequence.pages
         self.num_sequences += 1
         sequence.scheduled += count
-        return row
+        return record.row
 
     def _add_sample(self, sequence: Sequence, row: int, position: int) -> None:
-        edits, num_edits, mask = 0, 0, -1
+        first_edit = len(self._edits) // EDIT.itemsize
         if sequence.edits:
-            words = sequence.edits.at(sequence.tokens, position)
-            edits, num_edits = len(self._edits) // 3, len(words) // 3
-            self._edits += words
+            self._edits += sequence.edits.at(sequence.tokens, position)
+        output = Output(
+            row=row,
+            position=position,
+            slot=sequence.slot,
+            edits=first_edit,
+            num_edits=len(self._edits) // EDIT.itemsize - first_edit,
+            mask=len(self._masks) if sequence.mask else -1,
+            num_logprobs=sequence.num_logprobs,
+            **sequence.sampler,
+        )
         if sequence.mask:
-            mask = len(self._masks)
             self._masks.append(sequence.mask)
         self.samples.append((sequence, sequence.turn, len(self._outputs)))
-        rest = (*sequence.sampler, edits, num_edits, mask, sequence.num_logprobs)
-        self._outputs.append(_pack_output(row, position, sequence.slot, -1, *rest))
+        self._outputs.append(_pack_output(*output))
 
     def _add_scores(self, sequence: Sequence, row_shift: int, positions: range) -> None:
         first = len(self._outputs)
-        rest = (*_NEUTRAL_SAMPLER, 0, 0, -1, max(sequence.num_logprobs, 0))
-        self._outputs += [
-            _pack_output(position + row_shift, position, -1, sequence.tokens[position + 1], *rest)
-            for position in positions
-        ]
+        for position in positions:
+            output = Output(
+                row=position + row_shift,
+                position=position,
+                forced=sequence.tokens[position + 1],
+                num_logprobs=max(sequence.num_logprobs, 0),
+            )
+            self._outputs.append(_pack_output(*output))
         self.scores.append((sequence, sequence.turn, range(first, len(self._outputs))))

@@ -7,10 +7,12 @@ soon as the last step that writes it has been built, without waiting for that st
 from array import array
 from collections import OrderedDict
 
+import numpy as np
+
 from shardline.engine.plan import ReplicaPlan
 from shardline.engine.scheduling.pages import PagePool, extend_keys, pages_for
 from shardline.engine.scheduling.sequence import Sequence
-from shardline.kernels.batch import PAGE_TOKENS
+from shardline.kernels.batch import PAGE_TOKENS, Ints
 
 # A template renders the start of a reply differently once that reply is history, so the next turn
 # repeats a prompt only up to a few tokens before its end.
@@ -92,9 +94,9 @@ class Cache:
         self._free_slots.append(sequence.slot)
         sequence.halt()
 
-    def take_copies(self) -> bytes:
+    def take_copies(self) -> Ints:
         copies, self._copies = self._copies, array("i")
-        return copies.tobytes()
+        return np.frombuffer(copies, np.int32).reshape(-1, 2)
 
     def _usable_keys(self, sequence: Sequence) -> list[bytes]:
         if not sequence.reads_cache:

@@ -3,12 +3,12 @@
 import math
 from array import array
 
-import numpy as np
-
 from shardline.engine.request import Sampling
-from shardline.kernels.batch import EDIT
+from shardline.kernels.records import Edit, packer
 
 _LARGEST = 1e30  # fits float32, with room to add a logit
+_pack = packer(Edit).pack
+_WORDS, _TOKEN, _COUNT = len(Edit._fields), Edit._fields.index("token"), Edit._fields.index("count")
 
 
 def as_float32(value: float) -> float:
@@ -21,15 +21,15 @@ def has_penalties(sampling: Sampling) -> bool:
 
 
 class Edits:
-    """`batch.EDIT` records, kept up to date as the window of counted tokens slides."""
+    """`Edit` records, kept up to date as the window of counted tokens slides."""
 
     def __init__(self, sampling: Sampling) -> None:
         self._window = sampling.repeat_last_n if has_penalties(sampling) else 0
-        biases = [(token, 0, as_float32(bias)) for token, bias in sampling.logit_bias.items()]
-        # Three words per record. Those with a bias come first and never leave.
-        self._words = array("i", np.array(biases, EDIT).tobytes())
+        biases = [Edit(token, bias=as_float32(bias)) for token, bias in sampling.logit_bias.items()]
+        # A word per field. Records with a bias come first and never leave.
+        self._words = array("i", b"".join(_pack(*edit) for edit in biases))
         self._biased_words = len(self._words)
-        self._offsets = {token: 3 * index for index, token in enumerate(sampling.logit_bias)}
+        self._offsets = {token: _WORDS * index for index, token in enumerate(sampling.logit_bias)}
         self._start = self._stop = 0  # the counted tokens
 
     def at(self, tokens: "array[int]", position: int) -> "array[int]":
@@ -59,9 +59,10 @@ class Edits:
         words = self._words
         offset = self._offsets.setdefault(token, len(words))
         if offset == len(words):
-            words.extend((token, 0, 0))
-        words[offset + 1] += change
-        if words[offset + 1] == 0 and offset >= self._biased_words:
-            self._offsets[words[-3]] = offset
-            words[offset : offset + 3] = words[-3:]
-            del words[-3:], self._offsets[token]
+            words.frombytes(_pack(*Edit(token)))
+        words[offset + _COUNT] += change
+        if words[offset + _COUNT] == 0 and offset >= self._biased_words:
+            last = words[-_WORDS:]
+            self._offsets[last[_TOKEN]] = offset
+            words[offset : offset + _WORDS] = last
+            del words[-_WORDS:], self._offsets[token]

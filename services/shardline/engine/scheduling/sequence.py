@@ -1,6 +1,7 @@
 """One request, as the scheduler tracks it."""
 
 from array import array
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,14 +68,13 @@ class Sequence:
         self.start(-1, array("i"), 0)
 
 
-def _sampler_fields(sampling: Sampling) -> tuple[float, ...]:
-    """`batch.OUTPUT` from `seed` to `frequency_penalty`."""
-    penalties = (sampling.repeat_penalty, sampling.presence_penalty, sampling.frequency_penalty)
-    return (
-        sampling.seed & 0xFFFFFFFF,
-        as_float32(sampling.temperature),
-        min(max(sampling.top_k, 0), _MAX_INT32),
-        as_float32(sampling.top_p),
-        as_float32(sampling.min_p),
-        *(map(as_float32, penalties) if has_penalties(sampling) else (1.0, 0.0, 0.0)),
-    )
+def _sampler_fields(sampling: Sampling) -> dict[str, Any]:
+    """The fields of `records.Output` that a request sets."""
+    reals = ["temperature", "top_p", "min_p"]
+    if has_penalties(sampling):
+        reals += ["repeat_penalty", "presence_penalty", "frequency_penalty"]
+    return {
+        "seed": sampling.seed & 0xFFFFFFFF,
+        "top_k": min(max(sampling.top_k, 0), _MAX_INT32),
+        **{name: as_float32(getattr(sampling, name)) for name in reals},
+    }

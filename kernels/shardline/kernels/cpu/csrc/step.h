@@ -1,35 +1,10 @@
 // What Python hands to the kernels. In a struct that Python fills, every field is 8 bytes wide.
+// structs.py has a class for each, and a test holds the two together.
 #pragma once
+#include "records.h" // made by build.py from kernels/records.py
 #include "vector.h"
 
 #define EXPORT __attribute__((visibility("default")))
-#define PAGE_TOKENS 16
-#define LAST_SAMPLE (-1)
-#define NO_TOKEN (-2)
-
-// These three mirror the records of kernels/batch.py, which describes them.
-typedef struct {
-    int32_t row, count, position, slot, pages;
-} Sequence;
-
-typedef struct {
-    int32_t row, position, slot, forced;
-    uint32_t seed;
-    float temperature;
-    int32_t top_k;
-    float top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty;
-    int32_t edits, num_edits, mask, num_logprobs;
-} Output;
-
-typedef struct {
-    int32_t token, count;
-    float bias;
-} Edit;
-
-typedef struct {
-    int32_t token;
-    float value;
-} Candidate;
 
 typedef struct Team Team;
 

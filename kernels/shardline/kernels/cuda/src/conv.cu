@@ -1,5 +1,6 @@
 // DeltaNet's causal depthwise convolution of four taps, then silu. Bound by memory bandwidth.
-#include "step.cuh"
+#include "common.cuh"
+#include "records.h"
 
 constexpr int HISTORY = 3;  // rows before the current one that the convolution reads
 

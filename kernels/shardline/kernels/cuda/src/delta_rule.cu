@@ -1,5 +1,6 @@
 // Gated DeltaNet's recurrence, for heads of SIZE. State is float32, one run per slot.
-#include "step.cuh"
+#include "common.cuh"
+#include "records.h"
 
 constexpr int COLUMNS = 16;       // of values per block; each has 8 lanes
 constexpr int FOURS = SIZE / 32;  // of keys per lane

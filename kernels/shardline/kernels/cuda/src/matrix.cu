@@ -1,6 +1,6 @@
 // Ways into and out of the slab layout, for one FORMAT. All are bound by memory bandwidth.
 #include "formats.cuh"
-#include "step.cuh"
+#include "records.h"
 
 typedef FORMAT F;
 

@@ -2,7 +2,8 @@
 // keys only. A row is halves, or if QUANTIZED bytes (value + 128); those rows are followed by a
 // half per 32 values, their scale.
 #pragma once
-#include "step.cuh"
+#include "common.cuh"
+#include "records.h"
 
 template <int WIDTH>
 struct Rows {

@@ -3,7 +3,8 @@
 // A warp ranks one row's EXPERTS scores, which its lanes hold. The last block to finish then sorts
 // the (choice, row) pairs by expert and cuts each expert's run into tiles for `product`. The order
 // within a run varies from launch to launch, which changes no row's result.
-#include "step.cuh"
+#include "common.cuh"
+#include "records.h"
 
 constexpr int PER_LANE = (EXPERTS + 31) / 32;
 

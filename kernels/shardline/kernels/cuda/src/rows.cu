@@ -1,5 +1,6 @@
 // Kernels that go once over rows of activations. With few rows their cost is latency, not work.
-#include "step.cuh"
+#include "common.cuh"
+#include "records.h"
 
 // A product that has yet to be added to the residual stream. Either `data` may be null.
 struct Addend {

@@ -3,7 +3,8 @@
 // Nothing is sorted. Every filter is a threshold on the score, found by radix selection, and the
 // draw is the largest score plus noise. Two passes over the vocabulary, bound by one
 // multiprocessor's read rate, leave a short list of candidates for all the rest.
-#include "step.cuh"
+#include "common.cuh"
+#include "records.h"
 
 constexpr int THREADS = 1024;
 
@@ -222,14 +223,9 @@ KERNEL __launch_bounds__(THREADS)
   if (edits_input) scores.values[input] = input_logit;
 }
 
-struct Entry {
-  int token;
-  float logprob;
-};
-
 // Each output's row of `width` entries gets the chosen token, then the best ones in no order.
 KERNEL __launch_bounds__(THREADS)
-    report(Entry* entries, int width, const int* tokens, Logits logits, const Step* step) {
+    report(Candidate* entries, int width, const int* tokens, Logits logits, const Step* step) {
   __shared__ int written;
   wait_for_inputs();
   int wanted = step->outputs[blockIdx.x].num_logprobs, chosen = tokens[blockIdx.x];
@@ -244,7 +240,7 @@ KERNEL __launch_bounds__(THREADS)
     total += __expf(v.x - top) + __expf(v.y - top) + __expf(v.z - top) + __expf(v.w - top);
   });
   float log_total = logf(block_reduce(total, Sum(), 0.f));
-  auto entry = [&](int token) { return Entry{token, scores.values[token] - top - log_total}; };
+  auto entry = [&](int token) { return Candidate{token, scores.values[token] - top - log_total}; };
   if (threadIdx.x == 0) entries[0] = entry(chosen), written = 0;
   if (wanted == 0) return;
 

@@ -1,0 +1,64 @@
+"""What the CUDA kernels are told of a step, besides the records that all back ends share."""
+
+# A field may be named `count`, like a method of tuples.
+# mypy: disable-error-code="assignment"
+
+from typing import Annotated, NamedTuple
+
+from shardline.kernels import records
+from shardline.kernels.records import Long
+
+
+class Row(NamedTuple):
+    token: int
+    position: int
+    cell: int  # page * PAGE_TOKENS + place in the page
+    sequence: int
+
+
+class Span(NamedTuple):
+    """A piece of attention: `count` rows of a sequence against its keys `begin` .. `end` - 1."""
+
+    row: int
+    count: int
+    position: int
+    pages: int
+    begin: int
+    end: int
+    part: int  # where the partial result of its first row goes
+
+
+class Parts(NamedTuple):
+    """The partial results that make up one row's attention."""
+
+    first: int
+    stride: int
+    count: int
+
+
+class Step(NamedTuple):
+    """It lies at a fixed address, so that a recorded graph serves any batch of its size."""
+
+    rows: Annotated[int, "Row*"]
+    sequences: Annotated[int, "const Sequence*"]
+    pages: Annotated[int, "const int*"]
+    # The sequences of one row, each cut along its keys.
+    decode_spans: Annotated[int, "const Span*"]
+    # The longer ones, cut along their rows, and in a small step along their keys too.
+    prefill_spans: Annotated[int, "const Span*"]
+    # Of the first `num_merged` rows; the others are written whole.
+    parts: Annotated[int, "const Parts*"]
+    outputs: Annotated[int, "const Output*"]
+    edits: Annotated[int, "Edit*"]
+    masks: Annotated[int, "const unsigned*"]
+    num_rows: Long
+    num_sequences: Long
+    num_merged: Long
+    num_decode_spans: Long
+    num_prefill_spans: Long
+    num_outputs: Long
+    mask_words: Long
+
+
+def c_header() -> str:
+    return records.c_header(Row, Span, Parts, Step)

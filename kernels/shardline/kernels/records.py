@@ -1,0 +1,107 @@
+"""The records of a step, declared once for Python, C and CUDA.
+
+NumPy's types, the scheduler's bytes and the kernels' `records.h` are all made from these classes.
+The C build runs this file before anything is installed, so it imports only the standard library.
+"""
+
+# A field may be named `count`, like a method of tuples.
+# mypy: disable-error-code="assignment"
+
+import struct
+from typing import Annotated, Any, NamedTuple, get_args
+
+PAGE_TOKENS = 16
+# In `Batch.tokens`: the token last sampled for this sequence's slot, which only the device knows
+# yet. Valid only on a stage that holds the whole model.
+LAST_SAMPLE = -1
+# In `Outputs.tokens`: the row's logits held a NaN or an infinity, or no token was allowed.
+NO_TOKEN = -2
+
+# A field is C's int or float, or else the C type that it is annotated with.
+Unsigned = Annotated[int, "unsigned"]
+Long = Annotated[int, "long long"]
+_CODES = {"int": "i", "unsigned": "I", "float": "f", "long long": "q"}
+
+
+class Sequence(NamedTuple):
+    """Its rows are consecutive, and sequences follow each other without gaps."""
+
+    row: int  # first row in `Batch.tokens`
+    count: int  # at least 1
+    position: int  # of the first row; at 0, the slot's recurrent state counts as zero
+    slot: int
+    pages: int  # start in `Batch.pages` of a table that covers position + count tokens
+
+
+class Output(NamedTuple):
+    """A row that needs logits. The defaults take the likeliest token and change nothing.
+
+    The sampler follows llama.cpp's order:
+      1. add each edit's bias, and drop tokens outside the mask;
+      2. for a token seen n > 0 times, divide a positive logit by `repeat_penalty` or multiply a
+         negative one, then subtract presence_penalty + n * frequency_penalty. n is the edit's
+         count, plus one for the row's own input token, which the engine may not know yet;
+      3. keep the top k, then the fewest of those whose share of their mass reaches top p, then
+         those at least min p times as likely as the best. A token that ties with a kept one stays;
+      4. take the largest logit / temperature + gumbel(seed, position, token), as `reference` has
+         it, or at temperature 0 the largest logit, the lowest id among equals.
+    """
+
+    row: int
+    position: int  # of that row
+    slot: int = -1  # remembers the token for LAST_SAMPLE
+    forced: int = -1  # a token to return instead of sampling, to score a prompt
+    seed: Unsigned = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    edits: int = 0  # start in `Batch.edits`
+    num_edits: int = 0
+    mask: int = -1  # row of `Batch.masks`
+    num_logprobs: int = -1  # alternatives to report, at most the vocabulary; -1 for no report
+
+
+class Edit(NamedTuple):
+    """Tokens are distinct within one output's edits. A bias of -inf bans the token."""
+
+    token: int
+    count: int = 0
+    bias: float = 0.0
+
+
+class Candidate(NamedTuple):
+    """What a sampler reports of one token."""
+
+    token: int
+    value: float
+
+
+def codes(record: Any) -> list[tuple[str, str]]:
+    """Each field's name, and its code for `struct` and NumPy."""
+    return [(name, "Q" if "*" in kind else _CODES[kind]) for name, kind in _c_types(record)]
+
+
+def packer(record: Any) -> struct.Struct:
+    return struct.Struct("".join(code for _, code in codes(record)))
+
+
+def c_header(*more: Any) -> str:
+    """`records.h`, followed by the records of one back end."""
+    constants = {"PAGE_TOKENS": PAGE_TOKENS, "LAST_SAMPLE": LAST_SAMPLE, "NO_TOKEN": NO_TOKEN}
+    lines = ["#pragma once", *(f"#define {name} ({value})" for name, value in constants.items())]
+    for record in (Sequence, Output, Edit, Candidate, *more):
+        title = record.__name__
+        fields = " ".join(f"{kind} {name};" for name, kind in _c_types(record))
+        lines.append(f"typedef struct {title} {{ {fields} }} {title};")
+    return "\n".join(lines) + "\n"
+
+
+def _c_types(record: Any) -> list[tuple[str, str]]:
+    return [
+        (name, get_args(kind)[1] if get_args(kind) else kind.__name__)
+        for name, kind in record.__annotations__.items()
+    ]
