@@ -5,7 +5,9 @@ is the first node's.
 """
 
 import os
+import re
 import secrets
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -13,6 +15,7 @@ from pathlib import Path
 
 from tests.fleet.client import SPELLING, Reader, complete
 from tests.support import faulty
+from tests.support.machines import flip_a_weight
 from tests.support.models import write_model
 from tests.support.server import SHARDLINE, Program, Server, wait_for
 
@@ -55,6 +58,16 @@ def main(folder, stack):
     assert early.process.wait(180) == 1
     assert f"({SECOND}): {model} differs from the server's file" in early.log
     shell(f"{inside} umount {model}")
+
+    # A copy may differ where no sample looks. A true copy then serves for the rest.
+    copy = folder / "copy.gguf"
+    shutil.copy(model, copy)
+    flip_a_weight(copy)
+    shell(f"{inside} mount --bind {copy} {model}")
+    flawed = serve("CPU,CPU", wait=False)
+    assert flawed.process.wait(180) == 1
+    assert re.search(rf"\({SECOND}\)\) .* {model} differs from the server's file", flawed.log)
+    shutil.copy(model, copy)
 
     # A second deployment gets the other card, and a third none, until one is given back.
     one, two = serve("gpu"), serve("gpu")

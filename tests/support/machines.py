@@ -34,6 +34,15 @@ class _Hole:
         file.write(b"\0")
 
 
+def flip_a_weight(path):
+    """In place, and in the last tensor's last bytes, which no fingerprint samples."""
+    with open(path, "r+b") as file:
+        file.seek(-40, os.SEEK_END)
+        byte = file.read(1)[0]
+        file.seek(-40, os.SEEK_END)
+        file.write(bytes([byte ^ 1]))
+
+
 def write_hollow_model(path, name):
     shape = synth_gguf.SHAPES[name]
     synth_gguf.write_gguf(

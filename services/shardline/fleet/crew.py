@@ -1,27 +1,24 @@
 """The processes of one replica: starting those that are missing, and ending those that fail."""
 
-import asyncio
 import logging
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardline.engine.cluster.cluster import Cluster
+from shardline.engine.cluster.original import Original
 from shardline.engine.engine import Engine
 from shardline.engine.grammar import Vocabulary
 from shardline.engine.plan import ReplicaPlan, StagePlan
+from shardline.fleet.loading import load_stage
 from shardline.fleet.seat import Failure, Seat
 from shardline.fleet.settings import FleetSettings
-from shardline.fleet.tasks import first, together
+from shardline.fleet.tasks import together
 from shardline.fleet.topology import Topology
 from shardline.worker.devices.launch_queues import LaunchQueues
-from shardline.worker.stage import Progress, Stage, StageSpec
+from shardline.worker.stage import Stage, StageSpec
 
 log = logging.getLogger(__name__)
 
-
-_POLL_SECONDS = 0.25
-_LOG_SECONDS = 2.0
 # A process's start says nothing of its progress, so even a short deadline allows it this long.
 _SPAWN_SECONDS = 60.0
 
@@ -57,11 +54,13 @@ class Crew:
         for seat in (self.engine, *self.stages):
             seat.phase = phase
 
-    async def fill(self) -> None:
+    async def fill(self, original: Original) -> None:
         """Start and load every worker that is missing."""
         self.enter("loading")
-        starts = [self._start_stage(i) for i, stage in enumerate(self.stages) if not stage.loaded]
+        missing = [index for index, stage in enumerate(self.stages) if not stage.loaded]
+        starts = [self._start_stage(index, original) for index in missing]
         await together(starts if self.engine.loaded else [*starts, self._start_engine()])
+        original.study()
 
     async def stand_down(self, culprit: Seat | None, timeout: float) -> None:
         """End the epoch. Workers that are sound keep their process, and with it their weights."""
@@ -106,7 +105,7 @@ class Crew:
         engine.pid = await engine.call("pid", timeout=self._spawn_timeout)
         engine.loaded = True
 
-    async def _start_stage(self, index: int) -> None:
+    async def _start_stage(self, index: int, original: Original) -> None:
         seat, plan = self.stages[index], self.plan.stages[index]
         where = f" on {self._cluster.node(plan.node)}" if self._cluster.address else ""
         seat.name = f"Stage {index} ({plan.device}{where}) of {self._name}"
@@ -125,33 +124,10 @@ class Crew:
         seat.actor = await self._cluster.spawn(
             Stage, spec, node=plan.node, environment=self.topology.environment(index)
         )
-        progress = await seat.call("progress", timeout=self._spawn_timeout)
-        seat.pid = progress.pid
-        await first([seat.call("load"), self._watch_loading(seat, progress)])
+        seat.pid = (await seat.call("progress", timeout=self._spawn_timeout)).pid
+        await load_stage(seat, original, self._settings.warmup_timeout)
         seat.loaded = True
-
-    async def _watch_loading(self, seat: Seat, seen: Progress) -> None:
-        """Returns only by raising, once loading has stood still for too long."""
-        timeout = self._settings.warmup_timeout
-        moved = logged = time.monotonic()
-        while time.monotonic() - moved < timeout:
-            await asyncio.sleep(_POLL_SECONDS)
-            progress = await seat.call("progress", timeout=timeout)
-            if progress == seen:
-                continue
-            seen, moved = progress, time.monotonic()
-            if moved - logged >= _LOG_SECONDS:
-                logged = moved
-                log.info("%s: %s", seat.name, _describe(progress))
-        raise seat.hang(timeout)
 
     @property
     def _spawn_timeout(self) -> float:
         return max(self._settings.warmup_timeout, _SPAWN_SECONDS)
-
-
-def _describe(progress: Progress) -> str:
-    if progress.loaded_bytes == progress.total_bytes:
-        return "weights loaded, preparing kernels"
-    share = progress.loaded_bytes / progress.total_bytes
-    return f"loaded {share:.0%} of {progress.total_bytes / 2**30:.1f} GiB"

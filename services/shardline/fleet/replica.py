@@ -43,6 +43,7 @@ class Replica:
         self.index = index
         self.crew = crew
         self.state: ReplicaState = "loading"
+        self.problem: str | None = None  # the latest failure, while it recovers
         self.statistics = Statistics(Counters(), Load(), [StageCounters() for _ in crew.stages])
         self._cluster = cluster
         self._on_state = on_state
@@ -60,11 +61,12 @@ class Replica:
 
     async def run(self, site: Site) -> NoReturn:
         """Raises `FleetError` if the first start fails. Later ones are tried for ever."""
+        assert site.original is not None
         backoff = 0.0
         while True:
             steps = self.statistics.counters.steps
             try:
-                await self.crew.fill()
+                await self.crew.fill(site.original)
                 await self._run_epoch()
             except Failure as failure:
                 await self._recover(failure)
@@ -83,7 +85,8 @@ class Replica:
             remedy = " Raise --warmup-timeout if it is only slow." if failure.hang else ""
             raise FleetError(f"{str(failure).rstrip('.')}.{remedy}") from failure
         else:
-            log.warning("%s. Recovering.", str(failure).rstrip("."))
+            self.problem = str(failure).rstrip(".")
+            log.warning("%s. Recovering.", self.problem)
             self.statistics.load = Load()
             self._set_state("recovering")
         # A sound stage may be in the middle of a step.
@@ -147,6 +150,7 @@ class Replica:
             self.statistics = report.statistics
             if self.state != "ready":
                 self.crew.enter("service")
+                self.problem = None
                 self._set_state("ready")
             self._on_updates(report.updates)
 

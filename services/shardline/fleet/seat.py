@@ -30,9 +30,12 @@ class Seat:
             async with asyncio.timeout(timeout):
                 return await self.actor.call(method, *arguments)
         except ActorError as error:
-            raise Failure(f"{self.name} failed during {self.phase}: {error}", self) from error
+            raise self.fault(error) from error
         except TimeoutError:
             raise self.hang(timeout or 0) from None
+
+    def fault(self, cause: Exception) -> Failure:
+        return Failure(f"{self.name} failed during {self.phase}: {cause}", self)
 
     def hang(self, seconds: float) -> Failure:
         return Failure(f"{self.name} hung for {seconds:g} s during {self.phase}", self, hang=True)

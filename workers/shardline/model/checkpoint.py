@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from shardline.kernels.weight import Weight
 from shardline.model.errors import ModelError
+from shardline.model.file import ModelFile
 from shardline.model.header import Header, Strings, TensorInfo, read_header
 
 T = TypeVar("T", int, float, bool, str)
@@ -59,6 +60,10 @@ class Checkpoint:
         return self.parts[0]
 
     @property
+    def files(self) -> tuple[ModelFile, ...]:
+        return tuple(header.file for header in self.headers)
+
+    @property
     def metadata(self) -> dict[str, Any]:
         return self.headers[0].metadata
 
@@ -68,7 +73,7 @@ class Checkpoint:
 
     @property
     def size_bytes(self) -> int:
-        return sum(header.file_bytes for header in self.headers)
+        return sum(file.opened.size for file in self.files)
 
     @property
     def num_parameters(self) -> int:
@@ -79,9 +84,9 @@ class Checkpoint:
         """Tells models apart by their headers and the start of every tensor."""
         digest = hashlib.blake2b(digest_size=16)
         for header in self.headers:
-            digest.update(header.raw)
-        for info in self.tensors.values():
-            digest.update(info.data[:_SAMPLE_BYTES].tobytes())
+            digest.update(header.file.read(0, len(header.raw)))
+            for info in header.tensors.values():
+                digest.update(header.file.read(info.start, min(_SAMPLE_BYTES, info.data.size)))
         return digest.hexdigest()
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:

@@ -1,7 +1,8 @@
 """The header of one GGUF file, read within fixed limits.
 
 `gguf.GGUFReader` takes seconds on a real vocabulary and trusts every count, so this reads the
-format itself. Lists of strings are only skipped until someone asks for them.
+format itself. Lists of strings are only skipped until someone asks for them. Only
+tensors stay mapped, so that the metadata outlasts a file that is overwritten.
 """
 
 import math
@@ -17,6 +18,7 @@ from gguf import GGUFValueType as Kind
 from numpy.typing import NDArray
 
 from shardline.model.errors import ModelError
+from shardline.model.file import ModelFile
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_KEYS = 1 << 16
@@ -53,6 +55,7 @@ class TensorInfo:
     type: gguf.GGMLQuantizationType
     shape: tuple[int, ...]  # row-major: the row length comes last
     data: NDArray[np.uint8]  # flat, memory-mapped
+    start: int  # in its file
 
 
 @dataclass(frozen=True)
@@ -60,17 +63,18 @@ class Header:
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
     raw: memoryview  # the header's own bytes
-    file_bytes: int
+    file: ModelFile
 
 
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
+            held = ModelFile(path, file.fileno())
             _check_magic(path, file.read(64))
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from error
-    return _Parser(path, mapped).parse()
+    return _Parser(held, mapped).parse()
 
 
 def _check_magic(path: Path, start: bytes) -> None:
@@ -83,8 +87,8 @@ def _check_magic(path: Path, start: bytes) -> None:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data = path, data
+    def __init__(self, file: ModelFile, data: mmap.mmap) -> None:
+        self._file, self._data = file, data
         self._at = len(b"GGUF")
         self._end = min(len(data), MAX_HEADER_BYTES)
         self._items_left = MAX_LIST_ITEMS
@@ -110,7 +114,7 @@ class _Parser:
             if offset % alignment:
                 raise self._error(f"tensor {name!r} has the misaligned offset {offset}")
             tensors[name] = self._tensor(name, shape, kind, start + offset)
-        return Header(metadata, tensors, memoryview(self._data)[: self._at], len(self._data))
+        return Header(metadata, tensors, memoryview(self._data)[: self._at], self._file)
 
     def _entry(self) -> tuple[str, tuple[int, ...], int, int]:
         name, rank = self._name(), self._number("I")
@@ -134,7 +138,7 @@ class _Parser:
                 f"the file is cut short or corrupt: tensor {name!r} ends at byte "
                 f"{start + size:,}, but the file has {len(self._data):,}"
             )
-        return TensorInfo(type_, shape, np.frombuffer(self._data, np.uint8, size, start))
+        return TensorInfo(type_, shape, np.frombuffer(self._data, np.uint8, size, start), start)
 
     def _value(self) -> Any:
         kind = self._number("I")
@@ -147,7 +151,7 @@ class _Parser:
         if kind == Kind.STRING:
             return self._strings(count)
         dtype = np.dtype("<" + self._code(kind))
-        return np.frombuffer(self._data, dtype, count, self._skip(count * dtype.itemsize))
+        return np.frombuffer(self._data, dtype, count, self._skip(count * dtype.itemsize)).copy()
 
     def _strings(self, count: int) -> Strings:
         at, last, data, length = self._at, self._end - 8, self._data, _LENGTH.unpack_from
@@ -190,4 +194,4 @@ class _Parser:
         return start
 
     def _error(self, cause: str) -> ModelError:
-        return ModelError(f"{self._path}: {cause}")
+        return ModelError(f"{self._file.path}: {cause}")

@@ -7,14 +7,16 @@ import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardline.kernels.backend import Backend
 from shardline.kernels.batch import Limits
 from shardline.model.checkpoint import Checkpoint
+from shardline.model.errors import ModelError
 from shardline.model.families import read_config
+from shardline.model.file import ModelFile, Stamp
 from shardline.model.rope import RopeOverride
 from shardline.model.shard import Shard
 from shardline.worker.channels import Channels, Inbox, Network, Stopped
@@ -79,14 +81,37 @@ class Stage:
         self._progress = Progress(os.getpid())
         self._device = ThreadPoolExecutor(1, "device")  # a back end is driven by one thread
         self._replier = ThreadPoolExecutor(1, "reply")
+        self._checkpoint: Checkpoint | None = None  # from `open_model` until it is loaded
+        self._files: tuple[ModelFile, ...] = ()
         self._channels: Channels | None = None
         self._nccl: NcclLink | None = None
         # By default, a result could wait 5 ms for the launching thread to give up the GIL.
         sys.setswitchinterval(0.0002)
 
-    def load(self) -> None:
-        self._device.submit(self._load).result()
+    def open_model(self, fingerprint: str) -> list[Stamp]:
+        """Settles which files `load` and `digests` read, whatever comes to their path later."""
+        self._checkpoint = Checkpoint.open(self._spec.model)
+        if self._checkpoint.fingerprint != fingerprint:
+            raise ModelError.not_original(self._spec.model)
+        self._files = self._checkpoint.files
+        return [file.opened for file in self._files]
+
+    def digests(self) -> list[str]:
+        def tick() -> None:
+            self._progress = replace(self._progress, ticks=self._progress.ticks + 1)
+
+        return [file.digest(tick) for file in self._files]
+
+    def load(self) -> list[Stamp]:
+        """Returns the files' stamps as they are afterwards."""
+        try:
+            self._device.submit(self._load).result()
+        finally:
+            self._checkpoint = None
+            for file in self._files:
+                file.check_unwritten()
         gc.freeze()  # or a full collection stalls a step now and then
+        return [file.stamp() for file in self._files]
 
     def progress(self) -> Progress:
         return self._progress
@@ -123,7 +148,7 @@ class Stage:
 
     def _load(self) -> None:
         spec = self._spec
-        checkpoint = Checkpoint.open(spec.model)
+        checkpoint = self._checkpoint or Checkpoint.open(spec.model)
         config = read_config(checkpoint, spec.rope)
         self._hidden = config.hidden
         backend = self._create_backend()

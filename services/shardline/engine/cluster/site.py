@@ -11,6 +11,7 @@ from typing import TypeVar
 from shardline.engine.cluster.actor import Actor, ActorError
 from shardline.engine.cluster.cluster import Cluster, ClusterError, Node
 from shardline.engine.cluster.node import gpu_resource
+from shardline.engine.cluster.original import Original
 from shardline.engine.placement.errors import PlacementError
 from shardline.engine.plan import Plan, StagePlan
 from shardline.model.checkpoint import Checkpoint
@@ -40,7 +41,7 @@ class Probe:
             same = Checkpoint.open(path).fingerprint == fingerprint
         except ModelError as error:
             return str(error)
-        return None if same else f"{path} differs from the server's file."
+        return None if same else f"{ModelError.not_original(path)}."
 
 
 class _NotYet(Exception):
@@ -50,7 +51,7 @@ class _NotYet(Exception):
 class Site:
     def __init__(self, cluster: Cluster, checkpoint: Checkpoint | None, with_gpus: bool) -> None:
         self._cluster = cluster
-        self._model = (checkpoint.path.absolute(), checkpoint.fingerprint) if checkpoint else None
+        self.original = Original(checkpoint) if checkpoint else None
         self._with_gpus = with_gpus
         self._stages: list[StagePlan] = []  # of all replicas
         self._reserved: dict[tuple[str | None, str], Actor] = {}  # by node and device
@@ -143,7 +144,9 @@ class Site:
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 inventory: Inventory = await probe.call("inventory", self._with_gpus)
-                problem = await probe.call("check_model", *self._model) if self._model else None
+                problem = None
+                if model := self.original:
+                    problem = await probe.call("check_model", model.path, model.fingerprint)
                 held = await self._reserve(node, inventory.gpus)
         finally:
             await probe.kill()
