@@ -24,7 +24,7 @@ EMULATED = ["emulated"] if os.environ.get("KERNEL_EMULATOR") else []
 def separate_matrices(monkeypatch):
     """AddressSanitizer sees a read past a matrix only if that is the end of an allocation."""
     if LIBRARIES != FOLDER:
-        monkeypatch.setattr("shardline.kernels.cpu.backend._SLAB_BYTES", 0)
+        monkeypatch.setattr(CpuBackend, "slab_bytes", 0)
 
 
 def cpu_subject(name, threads=2):

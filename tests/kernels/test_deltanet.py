@@ -17,7 +17,7 @@ def deltanet(key_heads, value_heads, size=128):
         rates = ops.vector(-np.geomspace(0.005, 1, value_heads, dtype=np.float32))
         rule = DeltaRule(key_heads, value_heads, size, rates, ops.vector(normal(value_heads)), 1e-6)
         norm, head_norm = random_norm(ops, HIDDEN), random_norm(ops, size)
-        taps, out = ops.vector(normal(width * 4) / 2), random_matrix(ops, HIDDEN, inner)
+        taps, out = ops.taps(normal(width * 4) / 2), random_matrix(ops, HIDDEN, inner)
         history, state = ops.slots(3 * width), ops.slots(inner * size)
 
         def forward(frame):

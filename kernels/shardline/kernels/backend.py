@@ -75,6 +75,9 @@ class Backend(Protocol):
 
     def vector(self, values: Floats) -> Vector: ...
 
+    def taps(self, values: Floats) -> Vector:
+        """Load [width, 4] values for `conv`, each channel's oldest first."""
+
     def pages(self, heads: int, key_width: int, value_width: int, latent: bool) -> Pages:
         """A `latent` cache stores keys only: a value is the first `value_width` of its key."""
 
@@ -166,7 +169,7 @@ class Backend(Protocol):
         """Causal attention, times sigmoid(gate). The result feeds products only."""
 
     def conv(self, frame: Frame, x: Tensor, taps: Vector, slots: Slots) -> Tensor:
-        """silu of a causal depthwise convolution. `taps` is [width of x, 4], oldest first."""
+        """silu of a causal depthwise convolution."""
 
     def delta_rule(
         self, frame: Frame, qkv: Tensor, beta: Tensor, alpha: Tensor, rule: DeltaRule, slots: Slots

@@ -19,8 +19,8 @@ NATIVE_TYPES = frozenset(
 _ROWS_AT_ONCE = 1024
 
 
-def native_type(weight: Weight) -> Type:
-    return weight.type if weight.type in NATIVE_TYPES else Type.F16
+def native_type(stored: Type) -> Type:
+    return stored if stored in NATIVE_TYPES else Type.F16
 
 
 def native(weight: Weight) -> Weight:

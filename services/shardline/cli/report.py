@@ -34,7 +34,7 @@ def device_lines(nodes: Sequence[Inventory]) -> Iterator[str]:
         node, gpu = device.node, device.gpu
         name = gpu.name if gpu else f"{node.threads} threads"
         total = gpu.total_bytes if gpu and gpu.total_bytes else node.total_bytes
-        details = [f"({total >> 20} MiB, {device.pool.free_bytes >> 20} MiB free)"]
+        details = [f"({total >> 20} MiB, {device.memory.free_bytes >> 20} MiB free)"]
         if device.problem:
             details = [f"(cannot be used: {device.problem})"]
         elif gpu and gpu.integrated:

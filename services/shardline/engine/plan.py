@@ -11,8 +11,8 @@ class StagePlan:
     """One stage: a range of layers on one device."""
 
     device: str  # "CPU" or "CUDA0", numbered as on its node
-    # The first stage also embeds, and the last also holds the output head. The range may be empty
-    # on those two, as with `-ngl 1`.
+    # The first stage also holds the token table, and the last the output head. The last one's
+    # range may be empty, as with `-ngl 1`.
     layers: range
     memory_bytes: int  # expected, with the KV pool full
     threads: int = 1

@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shardline.kernels.backend import Backend, Matrix, Norm, Vector
+from shardline.kernels.backend import Backend, Matrix, Norm, Rope, Vector
+from shardline.kernels.batch import Floats
 from shardline.kernels.formats import native
+from shardline.kernels.weight import Weight
+from shardline.model.rope import RopeConfig
 from shardline.model.tensors import LayerWeights
 
 
@@ -19,9 +22,10 @@ class Loader:
         return name in self.weights.vectors
 
     def vector(self, name: str) -> Vector:
-        weight = self.weights.vectors[name]
-        self.progress(weight.data.size)
-        return self.backend.vector(weight.floats().ravel())
+        return self.backend.vector(self._floats(name))
+
+    def taps(self, name: str) -> Vector:
+        return self.backend.taps(self._floats(name))
 
     def norm(self, name: str) -> Norm:
         return Norm(self.vector(name), self.epsilon)
@@ -37,3 +41,13 @@ class Loader:
 
     def matrices(self, *names: str) -> list[Matrix]:
         return [self.matrix(name) for name in names]
+
+    def _floats(self, name: str) -> Floats:
+        weight = self.weights.vectors[name]
+        self.progress(weight.data.size)
+        return weight.floats().ravel()
+
+
+def load_rope(backend: Backend, config: RopeConfig, divisors: Weight | None) -> Rope:
+    frequencies = config.frequencies(divisors.floats().ravel() if divisors else None)
+    return Rope(backend.vector(frequencies), config.width // 2, config.adjacent, config.magnitude)

@@ -62,7 +62,7 @@ class DeltaNet:
     def __init__(self, load: Loader, config: DeltaNetConfig) -> None:
         self._ops = load.backend
         self._inputs = load.matrices("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")
-        self._taps = load.vector("ssm_conv1d")
+        self._taps = load.taps("ssm_conv1d")
         self._rule = DeltaRule(
             config.key_heads,
             config.value_heads,

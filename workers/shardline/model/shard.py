@@ -1,23 +1,17 @@
 """A range of layers on one back end: the part of the model that a stage runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from shardline.kernels.backend import Backend, Frame, Norm, Rope
+from shardline.kernels.backend import Backend, Frame, Norm
 from shardline.kernels.batch import Floats, Outputs
 from shardline.kernels.formats import native
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.config import (
-    AttentionConfig,
-    DeltaNetConfig,
-    DenseConfig,
-    LatentConfig,
-    LayerConfig,
     ModelConfig,
 )
-from shardline.model.ffn import Dense, Experts
-from shardline.model.loader import Loader
-from shardline.model.mixers import Attention, DeltaNet, LatentAttention
+from shardline.model.layer import Layer
+from shardline.model.loader import Loader, load_rope
 from shardline.model.tensors import layer_weights, shared_weights
 
 
@@ -41,7 +35,7 @@ class Shard:
         self,
         checkpoint: Checkpoint,
         config: ModelConfig,
-        layers: range,
+        layers: Sequence[int],
         first: bool,
         last: bool,
         backend: Backend,
@@ -61,16 +55,9 @@ class Shard:
             loaded += size
             progress(loaded, total)
 
-        divisors = shared.rope_divisors.floats().ravel() if shared.rope_divisors else None
-        turns = config.rope
-        rope = Rope(
-            backend.vector(turns.frequencies(divisors)),
-            turns.width // 2,
-            turns.adjacent,
-            turns.magnitude,
-        )
+        rope = load_rope(backend, config.rope, shared.rope_divisors)
         self._layers = [
-            _Layer(Loader(backend, weights[i], config.epsilon, advance), config.layers[i], rope)
+            Layer(Loader(backend, weights[i], config.epsilon, advance), config.layers[i], rope)
             for i in layers
         ]
         self._norm = Norm(backend.vector(shared.output_norm.floats().ravel()), config.epsilon)
@@ -95,23 +82,3 @@ class Shard:
             (logits,) = ops.linear(ops.norm_outputs(frame, self._norm), [self._head])
             ops.sample(frame, logits)
             ops.release()
-
-
-class _Layer:
-    def __init__(self, load: Loader, config: LayerConfig, rope: Rope) -> None:
-        mixer: Attention | LatentAttention | DeltaNet
-        match config.mixer:
-            case AttentionConfig():
-                mixer = Attention(load, config.mixer, rope)
-            case LatentConfig():
-                mixer = LatentAttention(load, config.mixer, rope)
-            case DeltaNetConfig():
-                mixer = DeltaNet(load, config.mixer)
-        ffn = Dense(load) if isinstance(config.ffn, DenseConfig) else Experts(load, config.ffn)
-        self._ops = load.backend
-        self._halves = (load.norm("attn_norm"), mixer), (load.norm("ffn_norm"), ffn)
-
-    def __call__(self, frame: Frame) -> None:
-        for norm, half in self._halves:
-            half(frame, self._ops.norm(frame.hidden, norm))
-            self._ops.release()

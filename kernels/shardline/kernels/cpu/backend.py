@@ -38,9 +38,6 @@ from shardline.kernels.cpu.structs import (
 )
 from shardline.kernels.weight import Weight
 
-# Matrices lie side by side in slabs, so that those under 2 MB are in huge pages too.
-_SLAB_BYTES = 64 << 20
-
 
 @dataclass(frozen=True)
 class Frame:
@@ -50,15 +47,17 @@ class Frame:
 
 
 class CpuBackend(CpuOps):
+    # Matrices lie side by side in slabs, so that those under 2 MB are in huge pages too.
+    slab_bytes = 64 << 20
+
     def __init__(
         self, limits: Limits, hidden: int, threads: int, library: Library | None = None
     ) -> None:
         super().__init__(library or Library(), limits, threads)
         self._team = self._library.open_team(self, threads)
-        memory = self._library.reserve(limits.step_tokens * hidden * 4)
-        self._hidden = Tensor(memory, None, hidden)
-        self._hidden_rows = memory.view(np.float32).reshape(-1, hidden)
-        self._last_samples = np.zeros(limits.slots, np.int32)
+        self._hidden_memory = self._library.reserve(limits.step_tokens * hidden * 4)
+        self._hidden = Tensor(self._hidden_memory, None, hidden)
+        self._last_samples = self._library.keep(np.zeros(limits.slots, np.int32))
         self._slab: Bytes = np.empty(0, np.uint8)  # the part that no matrix has taken
         self._slots: list[Slots] = []
 
@@ -66,7 +65,7 @@ class CpuBackend(CpuOps):
         tile = self._library.constant("tile_rows")
         size = weight.groups * -(-weight.rows // tile) * tile * weight.data.shape[-1]
         if size > len(self._slab):
-            self._slab = self._library.reserve(max(size, _SLAB_BYTES), dense=True)
+            self._slab = self._library.reserve(max(size, self.slab_bytes), dense=True)
         data, self._slab = self._slab[:size], self._slab[-(-size // 64) * 64 :]
         matrix = Matrix(
             self._library.address(f"format_{weight.type.name}"),
@@ -84,7 +83,10 @@ class CpuBackend(CpuOps):
         return matrix
 
     def vector(self, values: Floats) -> Vector:
-        return Vector(np.array(values, np.float32).ravel())
+        return Vector(self._library.keep(np.asarray(values, np.float32).ravel()))
+
+    def taps(self, values: Floats) -> Vector:
+        return self.vector(values.reshape(-1, 4).T)
 
     def pages(self, heads: int, key_width: int, value_width: int, latent: bool) -> Pages:
         quantized = self._limits.kv_type == "q8_0"
@@ -96,7 +98,7 @@ class CpuBackend(CpuOps):
 
     def slots(self, floats: int) -> Slots:
         data = self._library.reserve(self._limits.slots * floats * 4)
-        self._slots.append(Slots(data.reshape(self._limits.slots, -1), floats))
+        self._slots.append(Slots(data.reshape(-1, 4 * floats), floats))
         return self._slots[-1]
 
     def prepare(self, forward: Forward, progress: Callable[[], None]) -> Forward:
@@ -117,10 +119,10 @@ class CpuBackend(CpuOps):
         return Frame(batch, self._hidden, reports)
 
     def write(self, frame: Frame, hidden: Floats) -> None:
-        self._hidden_rows[: len(frame.batch.tokens)] = hidden
+        self._hidden_rows(frame)[:] = hidden
 
     def read(self, frame: Frame, norm: Norm | None = None) -> Callable[[], Floats]:
-        rows = self._hidden_rows[: len(frame.batch.tokens)].copy()
+        rows = self._hidden_rows(frame).copy()
         if norm:
             copy = Tensor(rows.view(np.uint8), None, self._hidden.width)
             self._execute(self._record(lambda: self._norm_into(copy, copy, norm)), frame)
@@ -134,6 +136,10 @@ class CpuBackend(CpuOps):
             if count >= 0 and tokens[i, 0] != NO_TOKEN
         }
         return lambda: Outputs(tokens[:, 0].copy(), logprobs)
+
+    def _hidden_rows(self, frame: Frame) -> Floats:
+        rows = self._hidden_memory.view(np.float32).reshape(-1, self._hidden.width)
+        return rows[: len(frame.batch.tokens)]
 
     def _execute(self, program: Program, frame: Frame) -> None:
         batch = frame.batch

@@ -50,6 +50,10 @@ class Library:
         self._free_with(memory, self._c.unreserve, address)
         return np.frombuffer(memoryview(memory), np.uint8)
 
+    def keep(self, values: NDArray[Any]) -> NDArray[Any]:
+        """A contiguous copy, for an array too small to be worth pages of its own."""
+        return np.array(values, order="C")
+
     def open_team(self, owner: object, threads: int) -> int:
         """Start a thread team that lives as long as `owner`."""
         team: int | None = self._c.team_open(threads)

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
-import numpy as np
-
 from shardline.kernels.backend import DeltaRule, Frame, Norm, Rope, Router
 from shardline.kernels.batch import Limits
 from shardline.kernels.cpu.library import Library
@@ -116,8 +114,7 @@ class CpuOps:
         return self._call("attend", out, q, gate or Tensor(), pages, float(scale), work)
 
     def conv(self, frame: Frame, x: Tensor, taps: Vector, slots: Slots) -> Tensor:
-        by_age = np.ascontiguousarray(taps.values.reshape(x.width, 4).T)
-        return self._call("conv", self._like(x), x, by_age, slots)
+        return self._call("conv", self._like(x), x, taps, slots)
 
     def delta_rule(
         self, frame: Frame, qkv: Tensor, beta: Tensor, alpha: Tensor, rule: DeltaRule, slots: Slots

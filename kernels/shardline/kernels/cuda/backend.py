@@ -70,6 +70,8 @@ class CudaBackend:
         self._device.write(memory.ptr, np.asarray(values, np.float32))
         return Vector(memory, values.size)
 
+    taps = vector
+
     def pages(self, heads: int, key_width: int, value_width: int, latent: bool) -> Pages:
         shape = PageShape(heads, key_width, value_width, latent, self._limits.kv_type == "q8_0")
         return Pages(self._device.allocate(self._limits.pages * shape.page_bytes), shape)

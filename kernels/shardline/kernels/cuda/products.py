@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from shardline.kernels.cuda.footprint import MAX_EXPANDED_BYTES, tile_bytes
 from shardline.kernels.cuda.grids import DIRECT_TOKENS, Grid, direct_grid, staged_grid
 from shardline.kernels.cuda.launch import Argument, Gemm, Module, ceil_div
-from shardline.kernels.cuda.matrix import Matrix
+from shardline.kernels.cuda.matrix import Matrix, tile_bytes
 from shardline.kernels.cuda.recorder import Recorder
 from shardline.kernels.cuda.tensors import SPAN, Arena, Floats, Operand
 from shardline.kernels.cuda.tuning import Tuning
 
 # A gated product is stored this much smaller, which lets halves hold outliers of 4 million.
 _GATED_SCALE = 64.0
+_MAX_EXPANDED_BYTES = 512 << 20  # of one matrix as halves; a larger one never goes to cuBLAS
 _MAX_SEGMENTS = 4
 _STAGES = 3
 _WIDE_TILE_BYTES = 3500  # past this, two slabs of weights no longer fit in 128 registers
@@ -91,7 +91,7 @@ class Products:
 
     def _wants_cublas(self, x: Operand, matrices: Sequence[Matrix]) -> bool:
         return x.rows >= self._tuning.cublas_least_tokens and all(
-            m.width % SPAN == 0 and 2 * m.padded_rows * m.width <= MAX_EXPANDED_BYTES
+            m.width % SPAN == 0 and 2 * m.padded_rows * m.width <= _MAX_EXPANDED_BYTES
             for m in matrices
         )
 

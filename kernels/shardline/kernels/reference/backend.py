@@ -62,6 +62,8 @@ class ReferenceBackend:
         self._bytes += values.nbytes
         return values
 
+    taps = vector
+
     def pages(self, heads: int, key_width: int, value_width: int, latent: bool) -> Pages:
         keys = np.zeros((self._limits.pages * PAGE_TOKENS, heads, key_width), np.float32)
         values = keys[..., :value_width]

@@ -1,4 +1,4 @@
-"""The devices of all nodes, each with the pool of memory that it draws on."""
+"""The devices of all nodes, each with the memory that it draws on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from shardline.worker.devices.names import CPU
 
 
 @dataclass(frozen=True)
-class Pool:
+class Memory:
     """A GPU's own memory, or a node's system memory, which CPUs and integrated GPUs share."""
 
     node: str | None
@@ -22,7 +22,7 @@ class Pool:
 class Device:
     name: str  # as in `-dev`, which numbers GPUs through the whole cluster
     label: str  # for messages
-    pool: Pool
+    memory: Memory
     node: Inventory = field(compare=False)
     gpu: Gpu | None = field(default=None, compare=False)
 
@@ -41,11 +41,13 @@ def list_devices(nodes: Sequence[Inventory]) -> tuple[list[Device], list[Device]
     gpus: list[Device] = []
     for node in nodes:
         where = f" on {node.host}" if node.node else ""
-        system = Pool(node.node, f"System memory{where}", node.available_bytes, system=True)
+        system = Memory(node.node, f"System memory{where}", node.available_bytes, system=True)
         cpus.append(Device(CPU, CPU + where, system, node))
         for gpu in node.gpus:
             name = f"CUDA{len(gpus)}"
             label = f"{name} ({gpu.name}{where})"
-            own = None if gpu.free_bytes is None else Pool(node.node, label, gpu.free_bytes, False)
+            own = (
+                None if gpu.free_bytes is None else Memory(node.node, label, gpu.free_bytes, False)
+            )
             gpus.append(Device(name, label, own or system, node, gpu))
     return cpus, gpus

@@ -3,68 +3,57 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
+from operator import add
 
-from shardline.engine.placement.devices import Device, Pool
+from shardline.engine.placement.devices import Device, Memory
 from shardline.kernels.batch import Limits
-from shardline.model.costs import Cost, ModelCosts
+from shardline.kernels.dry import Dry, DryCpu, DryGpu
+from shardline.model.costs import ModelCosts
 
 
 @dataclass(frozen=True)
-class Stage:
+class Assignment:
+    """What one stage would hold, and where."""
+
     device: Device
     layers: range
-    first: bool  # holds the embedding table
+    first: bool  # holds the token table
     last: bool  # holds the output head
 
 
-Layout = tuple[Stage, ...]
+Layout = tuple[Assignment, ...]
 
 
 class Footprint:
     """Answers in constant time, as the search for a split asks about every range."""
 
-    def __init__(self, costs: ModelCosts, limits: Limits) -> None:
-        self._costs = costs
-        # Padding rows of a step have a page and a slot of their own.
-        caches = [
-            layer.page_bytes * (limits.pages + 1) + layer.slot_bytes * (limits.slots + 1)
-            for layer in costs.layers
-        ]
-        self._held = {
-            gpu: _sums(
-                _weights(layer, gpu) + cache
-                for layer, cache in zip(costs.layers, caches, strict=True)
-            )
-            for gpu in (False, True)
-        }
+    def __init__(self, costs: ModelCosts, limits: Limits, threads: int | None = None) -> None:
+        """`threads` are those of each CPU stage, if not all of its node's."""
+        self._costs, self._limits, self._threads = costs, limits, threads
         self._read = _sums(layer.read_bytes for layer in costs.layers)
-        self._scratch = {
-            (gpu, last): costs.scratch_bytes(limits, gpu, last)
-            for gpu in (False, True)
-            for last in (False, True)
-        }
+        self._held, self._other = cache(self._held_sums), cache(self._other_bytes)
 
     @property
     def num_layers(self) -> int:
         return len(self._costs.layers)
 
-    def held_bytes(self, stage: Stage) -> int:
+    def held_bytes(self, stage: Assignment) -> int:
         """Weights, caches when full, and scratch."""
-        costs, gpu = self._costs, stage.device.is_gpu
-        total = self._held[gpu][stage.layers.stop] - self._held[gpu][stage.layers.start]
-        if stage.first and not (stage.last and costs.tied):
-            total += _weights(costs.embedding, gpu)
-        if stage.last:
-            total += _weights(costs.head, gpu)
-        return total + self._scratch[gpu, stage.last]
+        gpu, layers = stage.device.is_gpu, stage.layers
+        other = self._other(
+            gpu, self._threads or stage.device.node.threads, stage.first, stage.last
+        )
+        return self._held(gpu)[layers.stop] - self._held(gpu)[layers.start] + other
 
-    def least_bytes(self, units: range) -> int:
+    def least_bytes(self, units: range, devices: Iterable[Device]) -> int:
         """A lower bound on what these layers take, however they are split."""
         stop = min(units.stop, self.num_layers)
-        return min(held[stop] - held[units.start] for held in self._held.values())
+        sums = (self._held(device.is_gpu) for device in devices)
+        return min(held[stop] - held[units.start] for held in sums)
 
-    def read_bytes(self, stage: Stage) -> int:
+    def read_bytes(self, stage: Assignment) -> int:
         """The weights read for one token, which is what a stage's time follows.
 
         A prompt's tokens skip the head, and cost a CPU about as much as a batch's generated ones.
@@ -74,15 +63,22 @@ class Footprint:
         head = self._costs.head.read_bytes * stage.last
         return layers + (head if stage.device.is_gpu else head // 3)
 
-    def by_pool(self, layout: Layout) -> Counter[Pool]:
-        held: Counter[Pool] = Counter()
+    def by_memory(self, layout: Layout) -> Counter[Memory]:
+        held: Counter[Memory] = Counter()
         for stage in layout:
-            held[stage.device.pool] += self.held_bytes(stage)
+            held[stage.device.memory] += self.held_bytes(stage)
         return held
 
+    def _held_sums(self, gpu: bool) -> list[int]:
+        dry, run = _dry(gpu), self._costs.dry_run
+        return _sums(map(add, run.weight_bytes(dry), run.cache_bytes(dry, self._limits)))
 
-def _weights(cost: Cost, gpu: bool) -> int:
-    return cost.gpu_bytes if gpu else cost.cpu_bytes
+    def _other_bytes(self, gpu: bool, threads: int, first: bool, last: bool) -> int:
+        return self._costs.dry_run.other_bytes(_dry(gpu, threads), self._limits, first, last)
+
+
+def _dry(gpu: bool, threads: int = 1) -> Dry:
+    return DryGpu() if gpu else DryCpu(threads)
 
 
 def _sums(values: Iterable[int]) -> list[int]:

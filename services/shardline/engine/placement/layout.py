@@ -5,7 +5,7 @@ from itertools import cycle, islice
 
 from shardline.engine.placement.devices import Device, list_devices
 from shardline.engine.placement.errors import PlacementError, spell_bytes
-from shardline.engine.placement.footprint import Layout, Stage
+from shardline.engine.placement.footprint import Assignment, Layout
 from shardline.engine.placement.sizing import Sizer
 from shardline.engine.placement.split import balanced_split, proportional_split
 from shardline.worker.devices.inventory import Inventory
@@ -134,12 +134,14 @@ class LayoutChooser:
         return list(islice(cycle(layouts), settings.replicas or len(layouts)))
 
     def _too_full(self, gpu: Device) -> str | None:
-        layer = Stage(gpu, range(self._num_layers - 1, self._num_layers), first=False, last=False)
+        layer = Assignment(
+            gpu, range(self._num_layers - 1, self._num_layers), first=False, last=False
+        )
         needed = self._footprint.held_bytes(layer) + self._settings.margin_bytes
-        if needed <= gpu.pool.free_bytes:
+        if needed <= gpu.memory.free_bytes:
             return None
         return (
-            f"it has {spell_bytes(gpu.pool.free_bytes)} free, "
+            f"it has {spell_bytes(gpu.memory.free_bytes)} free, "
             f"and one layer with scratch and margin needs {spell_bytes(needed)}"
         )
 
@@ -186,7 +188,7 @@ class LayoutChooser:
 
 def _groups(gpus: Sequence[Device]) -> Iterator[list[Device]]:
     """The freest GPUs, in groups of growing size: those of each node, then those of all nodes."""
-    freest = sorted(gpus, key=lambda gpu: -(gpu.pool.free_bytes // _FREE_STEP))
+    freest = sorted(gpus, key=lambda gpu: -(gpu.memory.free_bytes // _FREE_STEP))
     nodes = dict.fromkeys(gpu.node.node for gpu in freest)
     sources = [[gpu for gpu in freest if gpu.node.node == node] for node in nodes]
     if len(nodes) > 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardline.engine.placement.devices import Pool
+from shardline.engine.placement.devices import Memory
 from shardline.engine.placement.errors import DoesNotFitError, PlacementError, spell_bytes
 from shardline.engine.placement.footprint import Layout
 from shardline.engine.placement.layout import LayoutChooser
@@ -27,7 +27,7 @@ class _Fit:
 
     layouts: list[Layout]
     sizes: Sizes
-    needed: Counter[Pool]
+    needed: Counter[Memory]
     notes: list[str]
 
 
@@ -46,9 +46,11 @@ class Planner:
             raise DoesNotFitError(f"{error} {advice}") from None
 
         sharers = Counter(
-            pool for layout in fit.layouts for pool in {s.device.pool for s in layout}
+            memory for layout in fit.layouts for memory in {s.device.memory for s in layout}
         )
-        spare = {pool: self._spare(pool, fit.needed[pool]) / sharers[pool] for pool in sharers}
+        spare = {
+            memory: self._spare(memory, fit.needed[memory]) / sharers[memory] for memory in sharers
+        }
         cpu_stages = Counter(
             stage.device for layout in fit.layouts for stage in layout if not stage.device.is_gpu
         )
@@ -83,21 +85,22 @@ class Planner:
         if _short(needed) and self.settings.max_running is None:
             sizes = replace(sizes, running=1)
             needed = self._needed(layouts, sizes)
-        if (pool := _short(needed)) and self.settings.check_memory:
+        if (memory := _short(needed)) and self.settings.check_memory:
             raise DoesNotFitError(
-                f"{pool.label} is too full: {spell_bytes(needed[pool])} ({needed[pool]} bytes) "
-                f"are needed with a context of {sizes.pool_tokens} tokens, and "
-                f"{spell_bytes(pool.free_bytes)} ({pool.free_bytes} bytes) are free."
+                f"{memory.label} is too full: {spell_bytes(needed[memory])} "
+                f"({needed[memory]} bytes) are needed with a context of {sizes.pool_tokens} "
+                f"tokens, and {spell_bytes(memory.free_bytes)} ({memory.free_bytes} bytes) "
+                "are free."
             )
         return _Fit(layouts, sizes, needed, chooser.notes)
 
-    def _needed(self, layouts: Sequence[Layout], sizes: Sizes) -> Counter[Pool]:
-        return sum(map(self._sizer.footprint(sizes).by_pool, layouts), Counter())
+    def _needed(self, layouts: Sequence[Layout], sizes: Sizes) -> Counter[Memory]:
+        return sum(map(self._sizer.footprint(sizes).by_memory, layouts), Counter())
 
-    def _spare(self, pool: Pool, needed: int) -> float:
-        spare = max(pool.free_bytes - self.settings.margin_bytes - needed, 0)
+    def _spare(self, memory: Memory, needed: int) -> float:
+        spare = max(memory.free_bytes - self.settings.margin_bytes - needed, 0)
         # The prefix cache fills any pool in time, and system memory is other programs' too.
-        return spare / 2 if pool.system else spare
+        return spare / 2 if memory.system else spare
 
     def _replica(self, layout: Layout, sizes: Sizes, threads: dict[str | None, int]) -> ReplicaPlan:
         footprint = self._sizer.footprint(sizes)
@@ -146,5 +149,5 @@ class Planner:
         return True
 
 
-def _short(needed: Counter[Pool]) -> Pool | None:
-    return next((pool for pool, count in needed.items() if count > pool.free_bytes), None)
+def _short(needed: Counter[Memory]) -> Memory | None:
+    return next((memory for memory, count in needed.items() if count > memory.free_bytes), None)

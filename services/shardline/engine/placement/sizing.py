@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from shardline.engine.placement.devices import Pool
+from shardline.engine.placement.devices import Memory
 from shardline.engine.placement.footprint import Footprint, Layout
 from shardline.engine.placement.settings import PlacementSettings
 from shardline.kernels.batch import PAGE_TOKENS, Limits
@@ -59,19 +59,22 @@ class Sizer:
         )
 
     def footprint(self, sizes: Sizes) -> Footprint:
-        return Footprint(self.costs, self.limits(sizes))
+        return Footprint(self.costs, self.limits(sizes), self.settings.threads)
 
-    def grow(self, layout: Layout, least: Sizes, spare: Mapping[Pool, float]) -> Sizes:
+    def grow(self, layout: Layout, least: Sizes, spare: Mapping[Memory, float]) -> Sizes:
         """Spend spare bytes on each size in turn. A share is of them all, earlier spending too."""
         settings, config = self.settings, self.costs.config
         on_gpus = all(stage.device.is_gpu for stage in layout)
-        base = self.footprint(least).by_pool(layout)
+        base = self.footprint(least).by_memory(layout)
 
         def largest(share: float, options: range, sized: Callable[[int], Sizes]) -> Sizes:
             def too_large(option: int) -> bool:
-                held = self.footprint(sized(option)).by_pool(layout)
-                return any(held[pool] - base[pool] > share * spare[pool] for pool in held)
+                held = self.footprint(sized(option)).by_memory(layout)
+                return any(held[memory] - base[memory] > share * spare[memory] for memory in held)
 
+            # Each try is a dry run, and memory is often ample.
+            if options and not too_large(options[-1]):
+                return sized(options[-1])
             return sized(
                 options.start + options.step * bisect_left(options[1:], True, key=too_large)
             )

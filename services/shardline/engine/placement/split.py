@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby
 
 from shardline.engine.placement.devices import Device
-from shardline.engine.placement.footprint import Footprint, Layout, Stage
+from shardline.engine.placement.footprint import Assignment, Footprint, Layout
 
 # Beside a GPU, a CPU should get only what the GPUs cannot hold, so this overstates the real ratio.
 _CPU_SLOWNESS = 1e6
@@ -36,8 +36,9 @@ def balanced_split(
 
     A margin of None ignores memory. Every stage gets a layer, unless `units` is only the head.
     """
-    sharers = Counter(device.pool for device in devices)
-    if margin is not None and footprint.least_bytes(units) > sum(p.free_bytes for p in sharers):
+    sharers = Counter(device.memory for device in devices)
+    free = sum(memory.free_bytes for memory in sharers)
+    if margin is not None and footprint.least_bytes(units, devices) > free:
         return None  # spares the search most groups of a large cluster
     cuts = range(units.start + 1, min(units.stop, footprint.num_layers))
     # For each unit at which the stages so far may end: the least sum of squared times, and how.
@@ -45,7 +46,7 @@ def balanced_split(
     for index, device in enumerate(devices):
         room = math.inf
         if margin is not None:
-            room = (device.pool.free_bytes - margin) / sharers[device.pool]
+            room = (device.memory.free_bytes - margin) / sharers[device.memory]
         slowness = 1 if device.is_gpu else _CPU_SLOWNESS
         stops = [units.stop] if index == len(devices) - 1 else cuts
         reached: dict[int, tuple[float, Layout]] = {}
@@ -61,5 +62,5 @@ def balanced_split(
     return best[units.stop][1] if best else None
 
 
-def _stage(device: Device, start: int, stop: int, num_layers: int) -> Stage:
-    return Stage(device, range(start, min(stop, num_layers)), start == 0, stop > num_layers)
+def _stage(device: Device, start: int, stop: int, num_layers: int) -> Assignment:
+    return Assignment(device, range(start, min(stop, num_layers)), start == 0, stop > num_layers)

@@ -1,0 +1,99 @@
+"""The memory that shards of a model take, measured by building them on back ends that only count.
+
+A planner asks about every range of layers at many sizes. So each kind of layer is measured once,
+and a shard is the sum of its layers and of the rest.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import cache
+
+import gguf
+import numpy as np
+
+from shardline.kernels.batch import Limits
+from shardline.kernels.dry import Dry
+from shardline.kernels.formats import native_type
+from shardline.model.checkpoint import Checkpoint
+from shardline.model.config import ModelConfig
+from shardline.model.header import TensorInfo
+from shardline.model.layer import Layer
+from shardline.model.loader import Loader, load_rope
+from shardline.model.shard import Shard
+from shardline.model.tensors import layer_weights
+
+LEAST_LIMITS = Limits(step_tokens=1, outputs=1, pages=0, slots=0, context=1)
+
+
+class DryRun:
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
+        self._checkpoint, self._config = _hollow(checkpoint), config
+        self._weights = [
+            layer_weights(self._checkpoint, config, i) for i in range(len(config.layers))
+        ]
+        # A layer's weights depend on their types, its scratch on which of them are quantized, and
+        # its caches on neither. Each list gives every layer the first one that is like it.
+        self._like_weights = self._first_alike(lambda type_: type_)
+        self._like_scratch = self._first_alike(lambda type_: gguf.GGML_QUANT_SIZES[type_][0] > 1)
+        self._like_caches = self._first_alike(lambda type_: None)
+        self._layer_bytes, self._added_bytes = cache(self._load_layer), cache(self._load_shard)
+
+    def weight_bytes(self, dry: Dry) -> list[int]:
+        """Of each layer."""
+        return [self._layer_bytes(dry, LEAST_LIMITS, layer) for layer in self._like_weights]
+
+    def cache_bytes(self, dry: Dry, limits: Limits) -> list[int]:
+        """Of each layer's pages and slots."""
+        full = replace(LEAST_LIMITS, pages=limits.pages, slots=limits.slots, kv_type=limits.kv_type)
+        sizes = {
+            layer: self._layer_bytes(dry, full, layer) - self._layer_bytes(dry, LEAST_LIMITS, layer)
+            for layer in set(self._like_caches)
+        }
+        return [sizes[layer] for layer in self._like_caches]
+
+    def other_bytes(self, dry: Dry, limits: Limits, first: bool, last: bool) -> int:
+        """An empty back end, the token table, the head, and scratch enough for any layer."""
+        empty = dry(limits, self._config.hidden).memory_bytes()
+        uncached = replace(limits, pages=0, slots=0, context=1)
+        return empty + self._added_bytes(dry, uncached, first, last)
+
+    def _load_layer(self, dry: Dry, limits: Limits, layer: int) -> int:
+        config = self._config
+        backend = dry(limits, config.hidden)
+        rope, before = load_rope(backend, config.rope, None), backend.memory_bytes()
+        load = Loader(backend, self._weights[layer], config.epsilon, lambda size: None)
+        Layer(load, config.layers[layer], rope)
+        return backend.memory_bytes() - before
+
+    def _load_shard(self, dry: Dry, limits: Limits, first: bool, last: bool) -> int:
+        """What a shard adds to its back end, besides its layers."""
+        backend, layers = dry(limits, self._config.hidden), list(dict.fromkeys(self._like_scratch))
+        before = backend.memory_bytes()
+        Shard(self._checkpoint, self._config, layers, first, last, backend)
+        weights = sum(self._layer_bytes(dry, LEAST_LIMITS, layer) for layer in layers)
+        return backend.memory_bytes() - before - weights
+
+    def _first_alike(self, trait: Callable[[gguf.GGMLQuantizationType], Hashable]) -> list[int]:
+        firsts: dict[Hashable, int] = {}
+        kinds = (
+            (config, *(trait(weight.type) for weight in weights.all()))
+            for config, weights in zip(self._config.layers, self._weights, strict=True)
+        )
+        return [firsts.setdefault(kind, layer) for layer, kind in enumerate(kinds)]
+
+
+def _hollow(checkpoint: Checkpoint) -> Checkpoint:
+    """Tensors in the types that they are loaded as, whose bytes are all one and the same."""
+
+    def hollow(info: TensorInfo) -> TensorInfo:
+        type_ = native_type(info.type)
+        size = math.prod(gguf.quant_shape_to_byte_shape(info.shape, type_))
+        # In any type, these bytes are finite numbers other than zero.
+        return replace(info, type=type_, data=np.broadcast_to(np.uint8(0x3C), size))
+
+    headers = (
+        replace(header, tensors={name: hollow(info) for name, info in header.tensors.items()})
+        for header in checkpoint.headers
+    )
+    return replace(checkpoint, headers=tuple(headers))
