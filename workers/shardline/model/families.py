@@ -1,4 +1,4 @@
-"""Each family's metadata and quirks. No other code reads the architecture's name."""
+"""Each family's metadata and quirks. No other code branches on the architecture's name."""
 
 import math
 from dataclasses import dataclass
@@ -27,21 +27,28 @@ MAX_EXPERTS_USED = 16
 
 @dataclass(frozen=True)
 class Family:
+    """What a file's metadata does not say. Traits are independent of each other."""
+
     adjacent_rope: bool = False
     head_norms: bool = False
-    latent: bool = False  # DeepSeek's attention and routing
-    hybrid: bool = False  # DeltaNet layers between gated attention layers
+    latent_attention: bool = False
+    gated_attention: bool = False
+    delta_net: bool = False  # in most layers, between those with attention
+    stated_routing: bool = False  # the file says how experts are scored and whether to normalize
+    gated_shared_expert: bool = False
 
 
+_QWEN3 = Family(head_norms=True)
+_QWEN35 = Family(head_norms=True, gated_attention=True, delta_net=True, gated_shared_expert=True)
 FAMILIES = {
     "llama": Family(adjacent_rope=True),
     "qwen2": Family(),
-    "qwen3": Family(head_norms=True),
-    "qwen3moe": Family(head_norms=True),
-    "qwen3vlmoe": Family(head_norms=True),
-    "deepseek2": Family(adjacent_rope=True, latent=True),
-    "qwen35": Family(head_norms=True, hybrid=True),
-    "qwen35moe": Family(head_norms=True, hybrid=True),
+    "qwen3": _QWEN3,
+    "qwen3moe": _QWEN3,
+    "qwen3vlmoe": _QWEN3,
+    "deepseek2": Family(adjacent_rope=True, latent_attention=True, stated_routing=True),
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35,
 }
 
 
@@ -89,8 +96,10 @@ class _Reader:
         )
 
     def _head_size(self) -> int:
-        key = "attention.key_length_mla" if self._family.latent else "attention.key_length"
-        default = None if self._family.latent else self._hidden // self._heads
+        key = (
+            "attention.key_length_mla" if self._family.latent_attention else "attention.key_length"
+        )
+        default = None if self._family.latent_attention else self._hidden // self._heads
         return self._size(key, default, most=MAX_HEAD_SIZE, multiple=16)
 
     def _rope(self, context: int) -> RopeConfig:
@@ -121,14 +130,18 @@ class _Reader:
 
     def _yarn_multiplier(self) -> float:
         """Where this is set, YaRN's gain scales whole scores instead of the turned values."""
-        return self._real("rope.scaling.yarn_log_multiplier", 0.0) if self._family.latent else 0.0
+        return (
+            self._real("rope.scaling.yarn_log_multiplier", 0.0)
+            if self._family.latent_attention
+            else 0.0
+        )
 
     def _mixer(
         self, layer: int, rope: RopeConfig
     ) -> AttentionConfig | LatentConfig | DeltaNetConfig:
-        if self._family.latent:
+        if self._family.latent_attention:
             return self._latent(rope)
-        if self._family.hybrid and self._is_recurrent(layer):
+        if self._family.delta_net and self._is_recurrent(layer):
             return self._delta_net()
         size = self._head_size()
         self._size("attention.value_length", size, least=size, most=size)
@@ -136,7 +149,9 @@ class _Reader:
         if self._heads % kv_heads:
             raise self._file.error(f"{self._heads} heads cannot share {kv_heads} KV heads")
         family = self._family
-        return AttentionConfig(self._heads, kv_heads, size, family.head_norms, family.hybrid)
+        return AttentionConfig(
+            self._heads, kv_heads, size, family.head_norms, family.gated_attention
+        )
 
     def _latent(self, rope: RopeConfig) -> LatentConfig:
         size = self._head_size()
@@ -176,21 +191,21 @@ class _Reader:
             return DenseConfig(self._size("feed_forward_length", multiple=32))
         own_key = self._key("expert_feed_forward_length") in self._file.metadata
         width = self._size("expert_" * own_key + "feed_forward_length", multiple=32)
-        deepseek, hybrid = self._family.latent, self._family.hybrid
-        if deepseek:
+        stated, gated = self._family.stated_routing, self._family.gated_shared_expert
+        if stated:
             self._size("expert_group_count", 1, least=0, most=1)
         shared_width = width * self._size("expert_shared_count", 0, least=0)
-        if hybrid:
+        if gated:
             shared_width = self._size("expert_shared_feed_forward_length", multiple=32)
         return ExpertsConfig(
             count=count,
             used=self._size("expert_used_count", most=min(count, MAX_EXPERTS_USED)),
             width=width,
-            sigmoid=deepseek and self._routes_by_sigmoid(),
-            normalize=self._file.get(self._key("expert_weights_norm"), bool, not deepseek),
+            sigmoid=stated and self._routes_by_sigmoid(),
+            normalize=self._file.get(self._key("expert_weights_norm"), bool, not stated),
             scale=self._real("expert_weights_scale", 0.0) or 1.0,
             shared_width=shared_width,
-            shared_gated=hybrid,
+            shared_gated=gated,
         )
 
     def _routes_by_sigmoid(self) -> bool:

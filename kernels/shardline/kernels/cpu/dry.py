@@ -7,14 +7,14 @@ from numpy.typing import NDArray
 
 from shardline.kernels.batch import Limits
 from shardline.kernels.cpu.backend import CpuBackend
-from shardline.kernels.cpu.library import Library
+from shardline.kernels.cpu.library import Library, usable_instruction_sets
 
 
 class DryCpuBackend(CpuBackend):
     slab_bytes = 0  # what is left over of a slab is never committed
 
     def __init__(self, limits: Limits, hidden: int, threads: int) -> None:
-        self._counter = _Counter()
+        self._counter = _Counter(usable_instruction_sets()[-1])  # its tiles are the tallest
         super().__init__(limits, hidden, threads, self._counter)
 
     def memory_bytes(self) -> int:
