@@ -36,13 +36,13 @@ class FakeProbe(site.Probe):
 
 
 class FaultyBackend(CpuBackend):
-    def run(self, frame, forward):
+    def _execute(self, program, frame):
         hang = os.environ.get("HANG")
         scaled = os.environ.get("CUDA_SCALE_LAUNCH_QUEUES") == "4x"
         if hang == "warm-up" or (hang == "scaled" and scaled):
             time.sleep(3600)
         time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
-        super().run(frame, forward)
+        super()._execute(program, frame)
 
     def upload(self, batch):
         first_chunks = batch.sequences[batch.sequences["position"] == 0]
