@@ -16,14 +16,14 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
 
 
 @pytest.fixture
-def run(capsys, monkeypatch):
+def run(capfd, monkeypatch):
     """Runs in this process, on a made-up machine with a 10 GB card."""
     monkeypatch.setattr(commands, "take_inventory", lambda with_gpus: machine(*[10] * with_gpus))
     monkeypatch.setattr(logging.root, "handlers", [])
 
     def run(*arguments, status=0):
         assert main(list(map(str, arguments))) == status
-        return capsys.readouterr()
+        return capfd.readouterr()
 
     return run
 

@@ -2,8 +2,12 @@
 
 import json
 import logging
+import os
+import sys
 from datetime import UTC, datetime
 from typing import Literal
+
+from shardline.gateway.metrics.log_writer import LogWriter
 
 LogFormat = Literal["text", "json"]
 
@@ -13,10 +17,17 @@ def configure_logging(log_format: LogFormat = "text", level: int = logging.INFO)
 
     A record may carry values in `extra={"fields": {...}}`.
     """
-    handler = logging.StreamHandler()
+    handler = LogWriter(sys.stderr.fileno() if sys.stderr else os.open(os.devnull, os.O_WRONLY))
     handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("shardline").setLevel(level)
+    logging.captureWarnings(True)
+
+
+def flush_logs() -> None:
+    """Waits a moment at most."""
+    for handler in logging.root.handlers:
+        handler.flush()
 
 
 class TextFormatter(logging.Formatter):

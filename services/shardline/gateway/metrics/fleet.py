@@ -1,4 +1,4 @@
-"""The series that come from engines and stages, read from the fleet's last reports at a scrape."""
+"""The series that are read at a scrape: from the fleet's last reports, and from the log."""
 
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from shardline.fleet.status import FleetStatus
+from shardline.gateway.metrics.log_writer import dropped_lines
 
 # Name, attribute of the status, and meaning. A name that ends in _total is a counter.
 _FLEET = (
@@ -47,6 +48,8 @@ class FleetCollector(Collector):
         status = self._read_status()
         yield from _own_series(status)
         yield from _llamacpp_series(status)
+        meaning = "Log lines lost because the log was not read, or could not be written."
+        yield _family("shardline_log_lines_dropped_total", meaning, {(): dropped_lines()})
 
 
 def _own_series(status: FleetStatus) -> Iterator[Family]:
