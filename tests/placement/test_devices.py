@@ -1,10 +1,13 @@
 """The inventory and the launch-queue policy, on fake sysfs and device trees with a fake NVML."""
 
+import socket
 from types import SimpleNamespace
 
+import psutil
 import pynvml
 import pytest
 
+from shardline.worker.devices import interconnect
 from shardline.worker.devices.inventory import take_inventory
 from shardline.worker.devices.launch_queues import SCALES, VARIABLE, decide_launch_queues
 from shardline.worker.devices.memory import system_memory
@@ -18,8 +21,9 @@ def card(uuid="GPU-a1", name="NVIDIA L4", capability=(8, 9), memory=None):
     return {"UUID": uuid, "Name": name, "CudaComputeCapability": capability, "MemoryInfo": memory}
 
 
-ORIN = card(UNSUPPORTED, "Orin (nvgpu)", (8, 7), UNSUPPORTED)
-THOR = card(name="NVIDIA Thor", capability=(11, 0), memory=UNSUPPORTED)
+BARE_UUID = "0b7c52e1-33aa-5c10-8d41-6f2e9a7b1c04"
+ORIN = card(BARE_UUID, "Orin (nvgpu)", (8, 7), UNSUPPORTED)
+THOR = card(UNSUPPORTED, "NVIDIA Thor", capability=(11, 0), memory=UNSUPPORTED)
 THREE = [card("GPU-a1"), card("GPU-b1"), card("GPU-b2")]
 
 
@@ -115,6 +119,12 @@ def test_a_jetsons_gpu_is_usable_without_a_memory_figure(inventory):
     assert gpu.integrated and gpu.problem is None
 
 
+@pytest.mark.parametrize("variable", ["0", f"GPU-{BARE_UUID[:8]}"])
+def test_a_jetsons_gpu_can_be_named_as_cuda_names_it(inventory, monkeypatch, variable):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", variable)
+    assert len(inventory(["dev/nvidia0"], [ORIN]).gpus) == 1
+
+
 def test_old_and_unreadable_gpus_keep_their_numbers(inventory):
     lost = pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
     cards = [card(name="Tesla T4", capability=(7, 5)), lost, card()]
@@ -161,3 +171,59 @@ def test_visible_devices_choose_and_renumber(inventory, monkeypatch, variable, e
 def test_a_containers_limit_bounds_memory_and_file_cache_is_free(tmp_path, files):
     write_tree(tmp_path / "sys/fs/cgroup", files)
     assert system_memory(tmp_path) == (1000, 500)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/a/b", ["a/b/memory.max=1000\n", "a/b/memory.current=300\n"], (1000, 700)),
+        ("0::/a/b", ["a/b/memory.max=max\n", "a/memory.max=1000"], (1000, 1000)),
+        ("0::/a/b", ["a/b/memory.max=1000", "a/b/memory.high=800"], (800, 800)),
+        ("0::/a", ["a/memory.high=800", "a/memory.current=900"], (800, 0)),
+        # Others in the parent have taken most of it.
+        ("0::/a/b", ["a/b/memory.max=500", "a/memory.max=900", "a/memory.current=700"], (500, 200)),
+        ("0::/the/hosts:name", ["memory.max=1000", "other/memory.max=1"], (1000, 1000)),
+        (
+            "5:cpu,cpuacct:/c\n4:memory:/slurm/job/step\n0::/",
+            ["memory/slurm/job/memory.limit_in_bytes=1000", "memory/c/memory.limit_in_bytes=1"],
+            (1000, 1000),
+        ),
+    ],
+)
+def test_the_tightest_limit_on_the_cgroups_path_counts(tmp_path, groups, files, expected):
+    write_tree(tmp_path, [f"proc/self/cgroup={groups}"])
+    write_tree(tmp_path / "sys/fs/cgroup", files)
+    assert system_memory(tmp_path) == expected
+
+
+def test_nccl_is_a_choice_only_where_it_is_installed_and_no_jetson(tmp_path, monkeypatch):
+    monkeypatch.setattr(interconnect, "_LIBRARY", "libnccl-of-this-test.so")
+    assert "not installed" in interconnect.nccl_problem(tmp_path)
+    write_tree(tmp_path, ["packages/nvidia/nccl/lib/libnccl-of-this-test.so"])
+    monkeypatch.syspath_prepend(tmp_path / "packages")
+    assert interconnect.nccl_problem(tmp_path) is None
+    write_tree(tmp_path, ["etc/nv_tegra_release"])
+    assert "Jetson" in interconnect.nccl_problem(tmp_path)
+
+
+def test_nccl_takes_the_nodes_own_interface_unless_one_is_set(tmp_path, monkeypatch):
+    def at(family, address):
+        return [SimpleNamespace(family=family, address=address)]
+
+    interfaces = {
+        "eth0": at(socket.AF_INET, "192.0.2.1"),
+        "eth1": at(socket.AF_INET, "10.0.0.1") + at(socket.AF_INET6, "fd00::1"),
+    }
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
+    for name in ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY"):
+        monkeypatch.setenv(name, "")
+    for ip, family in (("10.0.0.1", "AF_INET"), ("fd00::1", "AF_INET6")):
+        expected = {"NCCL_SOCKET_IFNAME": "=eth1", "NCCL_SOCKET_FAMILY": family}
+        assert interconnect.nccl_interface(ip) == expected
+    write_tree(tmp_path, ["nccl.conf=# ours\nNCCL_SOCKET_IFNAME=ib0\n"])
+    assert interconnect.nccl_interface("10.0.0.1") == {}
+    write_tree(tmp_path, ["nccl.conf=#NCCL_SOCKET_IFNAME=ib0\nNCCL_SOCKET_FAMILY=AF_INET\n"])
+    assert interconnect.nccl_interface("10.0.0.1") == {"NCCL_SOCKET_IFNAME": "=eth1"}
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ib0")
+    assert interconnect.nccl_interface("10.0.0.1") == {}

@@ -1,7 +1,13 @@
+import os
+from pathlib import Path
+
 import pytest
 import zmq
 
+from shardline.kernels.batch import Limits
+from shardline.model.rope import RopeOverride
 from shardline.worker.channels import Channels, Network, Stopped
+from shardline.worker.stage import Stage, StageSpec
 
 
 def over_tcp(keys):
@@ -33,3 +39,12 @@ def test_sending_never_waits_for_a_reader_and_keeps_order(tmp_path_factory):
     with pytest.raises(Stopped):
         inbox.receive()
     channels.close()
+
+
+def test_a_gpu_stage_keeps_nccl_to_the_network_that_it_listens_on(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"NCCL_CONF_FILE": os.devnull})
+    limits = Limits(1, 1, 1, 1, 1)
+    stage = Stage(StageSpec(Path(), RopeOverride(), limits, 0, True, range(1), "CUDA0", 1))
+    stage.open(Network(host="127.0.0.1", keys=zmq.curve_keypair()))
+    stage.stop()
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "=lo"

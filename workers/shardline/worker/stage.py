@@ -20,6 +20,7 @@ from shardline.model.file import ModelFile, Stamp
 from shardline.model.rope import RopeOverride
 from shardline.model.shard import Shard
 from shardline.worker.channels import Channels, Inbox, Network, Stopped
+from shardline.worker.devices import interconnect
 from shardline.worker.devices.names import CPU
 from shardline.worker.links import LinkBroken, Sink, SocketSink, SocketSource, Source
 from shardline.worker.loop import StageLoop
@@ -116,12 +117,17 @@ class Stage:
     def progress(self) -> Progress:
         return self._progress
 
+    def nccl_problem(self) -> str | None:
+        return interconnect.nccl_problem()
+
     def nccl_id(self) -> bytes:
         from shardline.worker import nccl
 
         return self._device.submit(nccl.unique_id).result()
 
     def open(self, network: Network) -> Addresses:
+        if network.host and self._spec.device != CPU:
+            os.environ.update(interconnect.nccl_interface(network.host))
         self._channels = Channels(network)
         self._steps: Inbox[Step] = self._channels.inbox(Step)
         self._activations: Inbox[bytes] = self._channels.inbox(bytes)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 OLDEST_CAPABILITY = (8, 0)
+UUID_PREFIX = "GPU-"  # CUDA_VISIBLE_DEVICES needs it, and a Jetson's NVML leaves it out
 _NO_EXTRA = "the CUDA extra is not installed: add [cuda12] or [cuda13] to the install command"
 
 
@@ -59,13 +60,17 @@ def visible_gpus(gpus: Sequence[Gpu], variable: str | None) -> list[Gpu]:
         matches = [
             gpu
             for gpu in gpus
-            if entry == str(gpu.index)
-            or (entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry))
+            if entry == str(gpu.index) or (entry.startswith(UUID_PREFIX) and _has_uuid(gpu, entry))
         ]
         if len(matches) != 1 or matches[0] in chosen:
             break
         chosen += matches
     return [replace(gpu, index=index) for index, gpu in enumerate(chosen)]
+
+
+def _has_uuid(gpu: Gpu, start: str) -> bool:
+    uuid = gpu.uuid and gpu.uuid.removeprefix(UUID_PREFIX)
+    return bool(uuid and uuid.startswith(start.removeprefix(UUID_PREFIX)))
 
 
 def _count_device_files(root: Path) -> int:
