@@ -33,10 +33,9 @@ while True:
 @pytest.mark.usefixtures("namespaces")
 def test_two_nodes_in_separate_networks(tmp_path):
     alone = ("unshare", "-rnp", "--kill-child", "--mount-proc")
-    with tempfile.TemporaryDirectory() as short:  # Ray's socket paths must fit in 107 bytes
-        scenario = (sys.executable, "-m", "tests.fleet.two_nodes", tmp_path)
-        with Program(*alone, *scenario, env={"RAY_TMPDIR": short}) as run:
-            assert run.process.wait(580) == 0
+    scenario = (sys.executable, "-m", "tests.fleet.two_nodes", tmp_path)
+    with Program(*alone, *scenario, env={"RAY_TMPDIR": str(tmp_path / ("long" * 30))}) as run:
+        assert run.process.wait(580) == 0
 
 
 def test_a_users_cluster_hands_out_its_own_gpus(model):
@@ -52,6 +51,14 @@ def test_a_users_cluster_hands_out_its_own_gpus(model):
             assert complete(server, [1], 2).status_code == 200
             assert ray.log.endswith("free 0\n")
         wait_for(lambda: ray.log.endswith("free 1.0\n"), "the card to be given back")
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_a_node_starts_on_the_ipv6_loopback(tmp_path):
+    alone = ("unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
+    env = {"RAY_AUTH_TOKEN": "secret", "RAY_TMPDIR": str(tmp_path)}
+    with Program(*alone, *SHARDLINE, "node", "--host", "::1", env=env) as node:
+        node.wait_for_log("part of the cluster", timeout=60)
 
 
 def test_a_node_needs_a_token():

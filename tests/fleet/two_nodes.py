@@ -1,5 +1,7 @@
 """Two nodes, each in a network namespace of its own, joined by a cable that can be cut.
 
+The cable carries only IPv6; the chart's pods in tests/deploy/ use IPv4.
+
 test_cluster.py runs this inside fresh user, network and process namespaces. This process's network
 is the first node's.
 """
@@ -19,8 +21,9 @@ from tests.support.machines import flip_a_weight
 from tests.support.models import write_model
 from tests.support.server import SHARDLINE, Program, Server, wait_for
 
-FIRST, SECOND = "10.77.0.1", "10.77.0.2"
-HEAD = f"{FIRST}:6379"
+FIRST, SECOND = "fd77::1", "fd77::2"
+HEAD = f"{FIRST}:6379"  # with no brackets, as in a pod
+AS_A_JETSON = "mkdir /sys/devices/soc0 && echo Tegra > /sys/devices/soc0/family"
 
 
 def shell(command):
@@ -39,13 +42,19 @@ def main(folder, stack):
     inside = f"nsenter -n -m --wd=. -t {space.process.pid}"
     shell(f"ip link add wire0 type veth peer name wire1 netns {space.process.pid}")
     for where, ip, wire in (("", FIRST, "wire0"), (inside, SECOND, "wire1")):
-        for command in (f"address add {ip}/24 dev {wire}", f"link set {wire} up", "link set lo up"):
+        for command in (
+            f"address add {ip}/64 dev {wire} nodad",
+            f"link set {wire} up",
+            "link set lo up",
+        ):
             shell(f"{where} ip {command}")
 
     def serve(devices, **options):
         flags = ("-m", model, "-dev", devices, "--ray-address", HEAD, "-c", "1024", "--nodes", "2")
-        more = ("--link", "socket", "--step-timeout", "5")
+        more = ("--step-timeout", "5")
         return stack.enter_context(Server(*flags, *more, command=faulty.COMMAND, **options))
+
+    shell(f"{inside} sh -c 'mount -t tmpfs none /sys/devices && {AS_A_JETSON}'")
 
     # The server waits for nodes that are still to come, and names one that has another file.
     shell(f"{inside} mount --bind {other} {model}")
@@ -53,7 +62,7 @@ def main(folder, stack):
     stack.enter_context(Program(*SHARDLINE, "node", "--host", FIRST))
     early.wait_for_log("Waiting for nodes: 1 of 2")
     stack.enter_context(
-        Program(*inside.split(), *SHARDLINE, "node", "--host", SECOND, "--join", HEAD)
+        Program(*inside.split(), *SHARDLINE, "node", "--host", SECOND, "--join", f"[{FIRST}]:6379")
     )
     assert early.process.wait(180) == 1
     assert f"({SECOND}): {model} differs from the server's file" in early.log
@@ -79,6 +88,8 @@ def main(folder, stack):
         assert server.process.wait(60) == 0
     three.wait_ready()
     assert nodes_of(three) == [FIRST, SECOND]
+    assert three.replicas()[0]["stages"][0]["link"] == "socket"
+    assert "it is on a Jetson" in three.log
     assert complete(three, [1, 2, 3], 4).json()["tokens_predicted"] == 4
 
     # A stream outlives a node that is cut off.
@@ -86,7 +97,8 @@ def main(folder, stack):
     assert nodes_of(server) == [FIRST, SECOND]
     reader = Reader(server, [1, 2, 3], 52, **SPELLING)
     reader.wait_for_tokens(3)
-    shell("ip link set wire0 down")
+    shutil.rmtree(os.environ["RAY_TMPDIR"])
+    shell(f"{inside} ip link set wire1 down")
     reader.assert_spelled()
     assert nodes_of(server) == [FIRST, FIRST]
     # The only other card is taken, so this one must wait for a node.

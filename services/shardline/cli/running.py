@@ -4,7 +4,7 @@ import logging
 import os
 from functools import partial
 
-from shardline.cli.logs import configure_logging
+from shardline.cli.logs import configure_logging, flush_logs
 from shardline.cli.parser import IGNORED, Options, UsageError
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ def run(name: str, options: Options) -> int:
 
     from shardline.bench.errors import BenchError
     from shardline.cli import commands
-    from shardline.engine.cluster.cluster import ClusterError
+    from shardline.engine.cluster.errors import ClusterError
     from shardline.engine.placement.errors import PlacementError
     from shardline.hub.errors import HubError
     from shardline.model.errors import ModelError
@@ -34,3 +34,5 @@ def run(name: str, options: Options) -> int:
     except (BenchError, ClusterError, HubError, ModelError, PlacementError, UsageError) as error:
         log.error("%s", error)
         return 1
+    finally:
+        flush_logs()

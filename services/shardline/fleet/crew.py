@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardline.engine.cluster.cluster import Cluster
+from shardline.engine.cluster.errors import ClusterError
 from shardline.engine.cluster.original import Original
 from shardline.engine.engine import Engine
 from shardline.engine.grammar import Vocabulary
@@ -57,9 +58,14 @@ class Crew:
     async def fill(self, original: Original) -> None:
         """Start and load every worker that is missing."""
         self.enter("loading")
+        try:
+            await self._cluster.prepare()
+        except ClusterError as error:
+            raise Failure(f"No worker of {self._name} can start. {error}", None) from error
         missing = [index for index, stage in enumerate(self.stages) if not stage.loaded]
         starts = [self._start_stage(index, original) for index in missing]
         await together(starts if self.engine.loaded else [*starts, self._start_engine()])
+        await self._choose_links()
         original.study()
 
     async def stand_down(self, culprit: Seat | None, timeout: float) -> None:
@@ -98,6 +104,15 @@ class Crew:
             return False
         await self.replan(stages)
         return True
+
+    async def _choose_links(self) -> None:
+        lacking = []
+        for index in self.topology.optional_nccl_stages:
+            seat = self.stages[index]
+            if problem := await seat.call("nccl_problem", timeout=self._spawn_timeout):
+                log.info("%s is joined by sockets, since %s", seat.name, problem)
+                lacking.append(index)
+        self.topology.avoid_nccl(lacking)
 
     async def _start_engine(self) -> None:
         engine = self.engine

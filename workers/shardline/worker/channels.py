@@ -29,6 +29,10 @@ class Network:
     keys: tuple[bytes, bytes] | None = field(default=None, repr=False)
 
 
+def with_port(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 class Inbox(Generic[Message]):
     """Read by one thread."""
 
@@ -98,7 +102,9 @@ class Channels:
         if self._network.keys:
             socket.curve_server = True
             socket.curve_publickey, socket.curve_secretkey = self._network.keys
-            socket.bind(f"tcp://{self._network.host}:*")
+            host = str(self._network.host)
+            socket.ipv6 = ":" in host
+            socket.bind(f"tcp://{with_port(host, '*')}")
         else:
             socket.bind(f"ipc://{self._network.folder}/{secrets.token_hex(6)}")
         return Inbox(socket, kind, self._stopped)
@@ -109,6 +115,7 @@ class Channels:
         if self._network.keys:
             socket.curve_publickey, socket.curve_secretkey = self._network.keys
             socket.curve_serverkey = self._network.keys[0]
+        socket.ipv6 = address.startswith("tcp://[")
         socket.connect(address)
         self._outboxes.append(Outbox(socket))
         return self._outboxes[-1]

@@ -5,7 +5,6 @@ import logging
 import os
 import secrets
 import socket
-import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,17 +15,15 @@ import psutil
 import zmq
 
 from shardline.engine.cluster.actor import Actor
+from shardline.engine.cluster.errors import ClusterError as ClusterError
+from shardline.engine.cluster.folder import TempFolder
 from shardline.engine.cluster.quiet import LOOPBACK, NO_ACCELERATORS, OBJECT_STORE_BYTES, quiet_ray
-from shardline.worker.channels import Network
+from shardline.worker.channels import Network, with_port
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _ACTOR_THREADS = 4  # a long `run` or `load` must leave room for `stop` and `progress`
-
-
-class ClusterError(Exception):
-    """Its message is whole."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class Node:
 class Cluster:
     def __init__(self, address: str | None) -> None:
         self.address = address
-        self._folder = tempfile.TemporaryDirectory(prefix="shardline-", ignore_cleanup_errors=True)
+        self._folder = None if address else TempFolder()
         self._keys = zmq.curve_keypair()
         self._known: dict[str, Node] = {}
         # Ray's processes die with the thread that started them, so this one lives as long as we do.
@@ -52,9 +49,17 @@ class Cluster:
         self.here = ""  # this process's node
 
     async def start(self) -> None:
-        node_ip = await wait_for_head(self.address) if self.address else LOOPBACK
+        node_ip = LOOPBACK
+        if self.address:
+            self.address, node_ip = await wait_for_head(self.address)
+        await self.prepare()
         await self._on_thread(lambda: self._start(node_ip))
         await self.nodes()
+
+    async def prepare(self) -> None:
+        """Call this before new processes or sockets are made. `shardline node` does its own."""
+        if self._folder:
+            await self._on_thread(self._folder.mend)
 
     async def close(self) -> None:
         """Leaves no process behind that this one started."""
@@ -64,8 +69,8 @@ class Cluster:
         return self._known[id or self.here]
 
     def network(self, node: str | None) -> Network:
-        if self.address is None:
-            return Network(folder=self._folder.name)
+        if self._folder:
+            return Network(folder=str(self._folder.address))
         return Network(host=self.node(node).ip, keys=self._keys)
 
     async def nodes(self) -> list[Node]:
@@ -121,7 +126,7 @@ class Cluster:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def _start(self, node_ip: str) -> None:
-        if self.address is None:
+        if self._folder:
             os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
             options = {
                 "address": "local",
@@ -130,7 +135,7 @@ class Cluster:
                 "num_gpus": 0,  # or Ray loads NVML
                 "resources": NO_ACCELERATORS,
                 "object_store_memory": OBJECT_STORE_BYTES,
-                "_temp_dir": self._folder.name,
+                "_temp_dir": str(self._folder.address),
             }
         else:
             if has_token():
@@ -141,22 +146,26 @@ class Cluster:
 
         self._ray = ray
         try:
-            self._ray.init(_node_ip_address=node_ip, logging_level=logging.ERROR, **options)
+            self._ray.init(_node_ip_address=node_ip, configure_logging=False, **options)
         except Exception as error:
-            if self.address is None:
+            if self._folder:
+                self._folder.mend()  # which names the cause, if the disk has just filled up
                 raise ClusterError(f"Cannot start Ray: {error}") from error
             raise ClusterError(
                 f"Cannot join the Ray cluster at {self.address} from {node_ip}. The server must "
                 f"run on one of its nodes, with the same token and Ray version. Ray says: {error}"
             ) from error
         self.here = ray.get_runtime_context().get_node_id()
+        if self._folder:
+            self._folder.remember(self._ray._private.worker._global_node.get_session_dir_path())
 
     def _close(self) -> None:
         processes = psutil.Process().children(recursive=True)
         if self._ray:
             self._ray.shutdown()
         kill_all(processes)
-        self._folder.cleanup()
+        if self._folder:
+            self._folder.remove()
 
 
 def dead_part(node: Any) -> str | None:
@@ -176,9 +185,19 @@ def has_token() -> bool:
     return bool(os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"))
 
 
-async def wait_for_head(address: str) -> str:
-    """Returns the IP address by which this machine reaches it."""
+def ray_host(host: str) -> str:
+    """Given ::1, Ray listens on 127.0.0.1 alone, and then waits for itself on ::1."""
+    host = host.strip("[]")
+    return LOOPBACK if host == "::1" else host
+
+
+async def wait_for_head(address: str) -> tuple[str, str]:
+    """Returns its address as Ray spells it, and the IP address by which this machine reaches it.
+
+    An IPv6 address needs no brackets, since a pod's variable has none.
+    """
     host, _, port = address.rpartition(":")
+    host = ray_host(host)
     if not host or not port.isdecimal() or int(port) > 65535:
         raise ClusterError(f"A Ray address is HOST:PORT, not {address!r}.")
     announced = False
@@ -192,4 +211,4 @@ async def wait_for_head(address: str) -> str:
             await asyncio.sleep(0.5)
         else:
             with connection:
-                return str(connection.getsockname()[0])
+                return with_port(host, port), str(connection.getsockname()[0])

@@ -48,6 +48,11 @@ def quiet_ray(node_ip: str) -> None:
     ):
         getattr(owner, name)  # fails loudly if Ray has renamed it
         setattr(owner, name, replacement)
+    # Its own handler writes straight to standard error, which may block.
+    logger = logging.getLogger("ray")
+    logger.handlers.clear()
+    logger.propagate = True
+    logger.setLevel(logging.ERROR)
 
 
 def _log_output(data: dict[str, Any], ignore_prefix: bool) -> None:

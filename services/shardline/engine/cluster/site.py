@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from shardline.engine.cluster.actor import Actor, ActorError
-from shardline.engine.cluster.cluster import Cluster, ClusterError, Node
+from shardline.engine.cluster.cluster import Cluster, Node
+from shardline.engine.cluster.errors import ClusterError
 from shardline.engine.cluster.node import gpu_resource
 from shardline.engine.cluster.original import Original
 from shardline.engine.placement.errors import PlacementError

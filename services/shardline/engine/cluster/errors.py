@@ -1,0 +1,5 @@
+"""The error of this package."""
+
+
+class ClusterError(Exception):
+    """Its message is whole."""
