@@ -1,12 +1,13 @@
-"""`-hf` against a stand-in hub. Its client reads its settings once, so each run is a process."""
+"""`-hf` against a stand-in hub."""
 
-import subprocess
-import sys
+import socketserver
+import threading
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from shardline.hub.fetch import match_quant, model_files
-from tests.support.hub import Hub, llama_repository
+from tests.support.hub import llama_repository
 from tests.support.models import write_model
 
 FILES = [
@@ -23,41 +24,6 @@ FILES = [
     "Q8_0/m-00002-of-00002.gguf",
     "Q8_0/m-00001-of-00002.gguf",
 ]
-# The real command, on a made-up machine with a 10 GB card.
-WITH_A_GPU = """
-from shardline.cli import commands, main
-from tests.support.machines import machine
-commands.take_inventory = lambda with_gpus: machine(*[10] * with_gpus)
-raise SystemExit(main.main())
-"""
-
-
-@pytest.fixture
-def hub(tmp_path):
-    hub = Hub(tmp_path / "home")
-    yield hub
-    hub.stop()
-
-
-@pytest.fixture
-def run(hub, pytestconfig):
-    def run(line, status=0, **variables):
-        done = subprocess.run(
-            [sys.executable, "-c", WITH_A_GPU, *line.split()],
-            env=hub.environment | variables,
-            cwd=pytestconfig.rootpath,
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
-        return done.stdout + done.stderr
-
-    return run
-
-
-@pytest.fixture
-def model(tmp_path):
-    return write_model(tmp_path / "model.gguf").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -139,3 +105,63 @@ def test_safetensors_convert_once_and_offline_too(hub, run):
     hub.requests.clear()
     assert "Converting" in run("inspect -hf user/tiny --offline")
     assert hub.requests == [] and converted.read_bytes() == first
+
+
+@pytest.mark.parametrize("refusals", [{"GET": 429}, {"GET": 503}, {"HEAD": 429}])
+def test_without_the_hub_every_snapshot_is_searched(hub, run, model, refusals):
+    hub.repositories["user/m"] = {"m-Q4_K_M.gguf": model, "m-Q8_0.gguf": model, "m-F16.gguf": b""}
+    run("inspect -hf user/m")
+    hub.commit = "d" * 40
+    run("inspect -hf user/m:Q8_0")
+    hub.commit, hub.refusals = "e" * 40, refusals
+    for reference in ("user/m", "user/m:Q4_K_M", "user/m -hff m-Q4_K_M.gguf"):
+        assert "m-Q4_K_M.gguf comes from the cache" in run(f"inspect -hf {reference}")
+    missing = run("inspect -hf user/m:F16 --offline", status=1)
+    assert "F16 of user/m is not in the hub cache" in missing and "m-Q8_0.gguf" in missing
+
+
+def test_a_newer_snapshot_that_is_not_whole_hides_no_older_one(hub, run, shared):
+    parts = sorted((shared / "conformance/models").glob("llama-split-*.gguf"))
+    hub.repositories["user/split"] = {part.name: part.read_bytes() for part in parts}
+    hub.repositories["user/tiny"] = llama_repository()
+    for name, first in (("user/split", parts[0].name), ("user/tiny", "config.json")):
+        hub.commit = "c" * 40
+        before = run(f"inspect -hf {name}").partition("Size:")[0]
+        hub.commit = "d" * 40
+        hf_hub_download(name, first)
+        assert run(f"inspect -hf {name} --offline").startswith(before)
+
+
+def test_llama_cache_comes_first_and_the_standard_cache_still_counts(hub, run, model, tmp_path):
+    hub.repositories["user/m"] = {"m-Q4_K_M.gguf": model, "m-Q8_0.gguf": model + b"\0"}
+    run("inspect -hf user/m:Q8_0")
+    own = {"LLAMA_CACHE": str(tmp_path / "llama")}
+    for flag in ("", "--offline"):
+        assert f"{tmp_path}/llama/models--user--m/" in run(f"inspect -hf user/m {flag}", **own)
+        assert str(hub.home) in run(f"inspect -hf user/m:Q8_0 {flag}", **own)
+    assert hub.downloads == ["m-Q8_0.gguf", "m-Q4_K_M.gguf"]
+
+
+class SocksProxy(socketserver.StreamRequestHandler):
+    """Leads to the stand-in hub, whatever it is asked for."""
+
+    def handle(self):
+        self.rfile.read(self.rfile.read(2)[1])
+        self.wfile.write(b"\5\0")
+        self.rfile.read(10)  # the request, with an IPv4 address
+        self.wfile.write(b"\5\0\0\1" + bytes(6))
+        self.server.used = True
+        self.server.hub.finish_request(self.connection, self.client_address)
+
+
+def test_a_socks_proxy_is_used_and_no_proxy_keeps_a_cached_model_from_starting(hub, run, model):
+    hub.repositories["user/m"] = {"m.gguf": model}
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), SocksProxy) as proxy:
+        proxy.hub, address = hub, f"127.0.0.1:{proxy.server_address[1]}"
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        run("inspect -hf user/m", all_proxy=f"socks5://{address}")
+        proxy.shutdown()
+    assert proxy.used and hub.downloads == ["m.gguf"]
+    for scheme in ("socks5", "socks4"):
+        assert "from the cache" in run("inspect -hf user/m", all_proxy=f"{scheme}://{address}")
+    assert "proxy" in run("inspect -hf user/n", status=1, all_proxy=f"socks4://{address}")

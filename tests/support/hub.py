@@ -11,8 +11,6 @@ from urllib.parse import unquote
 import numpy as np
 from safetensors.numpy import save
 
-COMMIT = "c" * 40
-
 
 class Hub(ThreadingHTTPServer):
     def __init__(self, home):
@@ -20,6 +18,11 @@ class Hub(ThreadingHTTPServer):
         self.home = home
         self.repositories = {}  # name: {file: bytes}
         self.token = None
+        self.commit = "c" * 40
+        self.refusals = {}  # verb: status
+        self.stall_after = None  # bytes of a file, until `released` is set
+        self.released = threading.Event()
+        self.starts = []  # of each download
         self.requests = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -37,6 +40,7 @@ class Hub(ThreadingHTTPServer):
         ]
 
     def stop(self):
+        self.released.set()
         self.shutdown()
         self.server_close()
 
@@ -45,26 +49,36 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(self.path.partition("?")[0])
         hub.requests.append((self.command, path))
+        if status := hub.refusals.get(self.command):
+            return self.reply(status, b"", {})
         route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
         files = hub.repositories.get(route[1]) if route else None
         if files is None or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
         if route[2] is None:
             siblings = [{"rfilename": file} for file in files]
-            return self.reply(200, json.dumps({"id": route[1], "siblings": siblings}).encode(), {})
+            listing = {"id": route[1], "sha": hub.commit, "siblings": siblings}
+            return self.reply(200, json.dumps(listing).encode(), {})
         content = files[route[2]]
-        headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": COMMIT}
-        return self.reply(200, content, headers)
+        headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": hub.commit}
+        start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        if self.command == "GET":
+            hub.starts.append(start)
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        return self.reply(206 if start else 200, content[start:], headers, hub.stall_after)
 
     do_HEAD = do_GET
 
-    def reply(self, status, body, headers):
+    def reply(self, status, body, headers, stall_after=None):
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[:stall_after])
+            if stall_after:
+                self.server.released.wait()
 
     def log_message(self, *arguments):
         pass
