@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import psutil
-import uvicorn
 import uvloop
 
 from shardline.cli.logs import configure_logging
@@ -30,6 +29,7 @@ from shardline.fleet.fleet import Fleet
 from shardline.fleet.status import FleetStatus
 from shardline.fleet.stream import Stream
 from shardline.gateway.http.app import create_app
+from shardline.gateway.http.server import HttpServer, connection_limit
 from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
@@ -83,7 +83,7 @@ def serve(model: str, listener: socket.socket) -> None:
     fleet = InstantFleet(text.tokenizer.encode(PROSE).tolist())
     app = create_app(ApiSettings(), checkpoint, text, cast(Fleet, fleet))
     gc.freeze()
-    uvicorn.Server(uvicorn.Config(app, access_log=False, log_config=None)).run([listener])
+    HttpServer(app, connection_limit(1024)).run([listener])
 
 
 def message(path: str, body: dict[str, Any] | None = None) -> bytes:

@@ -5,15 +5,17 @@ import json
 import socket
 import threading
 from contextlib import contextmanager
+from http.client import HTTPResponse
 
 import httpx
-import uvicorn
+import uvloop
 from gguf import TokenType
 
 from shardline.engine.request import TokenLogprobs, Update
 from shardline.fleet.status import FleetStatus
 from shardline.fleet.stream import Stream
 from shardline.gateway.http.app import create_app
+from shardline.gateway.http.server import HttpServer, listen
 from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
@@ -132,17 +134,35 @@ class Gateway:
         return [line if line == "[DONE]" else json.loads(line) for line in lines]
 
 
+def connect(server, start=b""):
+    """A socket that has sent `start`, for what no HTTP client would send."""
+    client = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=30)
+    client.sendall(start)
+    return client
+
+
+def post_head(path, length, headers=b""):
+    start = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n"
+    return start.encode() + headers + b"\r\n"
+
+
+def read_reply(client):
+    with HTTPResponse(client) as reply:
+        reply.begin()
+        return reply.status, json.loads(reply.read())
+
+
 @contextmanager
-def scripted_gateway(model, **settings):
+def scripted_gateway(model, max_connections=1000, **settings):
     api, checkpoint = ApiSettings(**settings), Checkpoint.open(model)
     text = TextModel.load(checkpoint, api.chat_template)
     fleet = ScriptedFleet(text.tokenizer)
     app = create_app(api, checkpoint, text, fleet)
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
-    server = uvicorn.Server(config)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    server = HttpServer(app, max_connections)
+    server.config.timeout_graceful_shutdown = 1
+    with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread = threading.Thread(target=uvloop.run, args=(server.serve([listener]),), daemon=True)
         thread.start()
         try:
             with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:

@@ -7,11 +7,9 @@ import logging
 import shlex
 import signal
 import socket
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-import uvicorn
 import uvloop
 
 from shardline.engine.cluster.cluster import Cluster, ClusterError
@@ -24,7 +22,7 @@ from shardline.fleet.fleet import Fleet
 from shardline.fleet.settings import FleetSettings
 from shardline.fleet.tasks import first, together
 from shardline.gateway.http.app import create_app
-from shardline.gateway.http.turnstile import Turnstile
+from shardline.gateway.http.server import HttpServer, connection_limit, listen
 from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
@@ -34,17 +32,7 @@ log = logging.getLogger(__name__)
 
 Place = Callable[[Sequence[Inventory]], Plan]
 
-_BACKLOG = 4096  # connections
-# Longer than a load balancer keeps an idle connection, so that it never reuses one as we close it.
-_KEEP_ALIVE_SECONDS = 120
 _FAREWELL_SECONDS = 1  # for the error events of streams that are cut short
-
-
-class _HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are ours: probes must still get their answer while we drain."""
-        yield
 
 
 def serve(
@@ -57,8 +45,7 @@ def serve(
 ) -> int:
     """Returns the exit status. What is wrong with the model or the placement raises instead."""
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+        listener = listen(host, port)
     except OSError as error:
         log.error("Cannot listen on %s port %d: %s. Change --host or --port.", host, port, error)
         return 1
@@ -69,14 +56,8 @@ def serve(
         vocabulary = Vocabulary(tokenizer.pieces, tokenizer.control_tokens, tokenizer.end_tokens)
         cluster = Cluster(settings.ray_address)
         fleet = Fleet(settings, ModelSource(checkpoint.path.absolute(), vocabulary), cluster)
-        config = uvicorn.Config(
-            Turnstile(create_app(api, checkpoint, text, fleet)),
-            access_log=False,
-            log_config=None,
-            server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        )
+        app = create_app(api, checkpoint, text, fleet)
+        http = HttpServer(app, connection_limit(settings.max_queue))
 
         async def work() -> None:
             url = _url(listener, api)
@@ -88,11 +69,11 @@ def serve(
                 log.info("%s", note)
             await together([fleet.run(placed, site), _announce(fleet, api, url)])
 
-        return uvloop.run(_live(_HttpServer(config), listener, fleet, cluster, work, settings))
+        return uvloop.run(_live(http, listener, fleet, cluster, work, settings))
 
 
 async def _live(
-    http: _HttpServer,
+    http: HttpServer,
     listener: socket.socket,
     fleet: Fleet,
     cluster: Cluster,

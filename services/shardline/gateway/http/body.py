@@ -1,7 +1,9 @@
 """Reading a request's JSON, whatever its Content-Type says, within limits on size and depth."""
 
+import asyncio
 import codecs
 import re
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 import msgspec
@@ -15,6 +17,8 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 128
+BODY_SECONDS = 300.0
+SILENCE_SECONDS = 30.0  # within a body
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
@@ -27,15 +31,33 @@ _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 async def read_body(request: Request) -> bytearray:
     body, nesting = bytearray(), _Nesting()
-    async for chunk in request.stream():
+    async for chunk in _chunks(request):
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise HTTPException(413, f"The body passes the size limit of {MAX_BODY_BYTES} bytes")
-        if chunk and nesting.deepest(chunk) > MAX_NESTING:
+        if nesting.deepest(chunk) > MAX_NESTING:
             raise RequestError("body", f"JSON nesting passes the limit of {MAX_NESTING} levels")
     if body.startswith(codecs.BOM_UTF8):
         del body[: len(codecs.BOM_UTF8)]
     return body
+
+
+async def _chunks(request: Request) -> AsyncIterator[bytes]:
+    now, chunks = asyncio.get_running_loop().time, request.stream()
+    end = now() + BODY_SECONDS
+    while True:
+        try:
+            async with asyncio.timeout_at(min(now() + SILENCE_SECONDS, end)):
+                chunk = await anext(chunks)
+        except TimeoutError:
+            problem = (
+                f"The body did not arrive within the limit of {BODY_SECONDS:g} seconds, "
+                f"or paused for {SILENCE_SECONDS:g}"
+            )
+            raise HTTPException(408, problem, {"Connection": "close"}) from None
+        if not chunk:  # Only the last is empty.
+            return
+        yield chunk
 
 
 def decode_body(body: bytearray, kind: type[T]) -> T:

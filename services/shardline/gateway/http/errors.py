@@ -13,6 +13,7 @@ from shardline.gateway.text.errors import RequestError
 
 log = logging.getLogger(__name__)
 
+SHUTTING_DOWN = "The server is shutting down."
 EXPECTED_ERRORS = (HTTPException, RequestError, QueueFull, Unavailable, GenerationFailed)
 _TYPES = {
     401: "authentication_error",

@@ -1,5 +1,6 @@
 """The frame around every request: its id, its key, and its line in the log and the metrics."""
 
+import asyncio
 import logging
 import secrets
 import time
@@ -12,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardline.gateway.generation.choice import Choice
 from shardline.gateway.http.access import Keys
-from shardline.gateway.http.errors import error_response
+from shardline.gateway.http.errors import SHUTTING_DOWN, error_response
 from shardline.gateway.metrics.requests import Outcome, RequestMetrics
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,10 @@ class ExchangeMiddleware:
             await self.app(scope, receive, stamp)
         except ClientDisconnect:
             exchange.interruption = "cancelled"
+        except asyncio.CancelledError:  # The process is ending, and uvicorn would answer 500.
+            exchange.interruption = "unavailable"
+            if not exchange.status:
+                await error_response(HTTPException(503, SHUTTING_DOWN))(scope, receive, stamp)
         except Exception as error:
             await error_response(error)(scope, receive, stamp)
         finally:
