@@ -28,6 +28,7 @@ from shardline.engine.request import Request, Update
 from shardline.fleet.fleet import Fleet
 from shardline.fleet.status import FleetStatus
 from shardline.fleet.stream import Stream
+from shardline.gateway.generation.constraints import Constraints
 from shardline.gateway.http.app import create_app
 from shardline.gateway.http.server import HttpServer, connection_limit
 from shardline.gateway.settings import ApiSettings
@@ -54,7 +55,7 @@ class InstantFleet:
         self._tokens = tokens
         self._streams: set[Stream] = set()
 
-    def submit(self, requests: Sequence[Request]) -> list[Stream]:
+    def submit(self, requests: Sequence[Request], follow_up: bool) -> list[Stream]:
         if not self._streams:
             asyncio.get_running_loop().call_soon(self._step)
         streams = [Stream(request, self._streams.discard, lambda _: None) for request in requests]
@@ -81,7 +82,7 @@ def serve(model: str, listener: socket.socket) -> None:
     checkpoint = Checkpoint.open(model)
     text = TextModel.load(checkpoint)
     fleet = InstantFleet(text.tokenizer.encode(PROSE).tolist())
-    app = create_app(ApiSettings(), checkpoint, text, cast(Fleet, fleet))
+    app = create_app(ApiSettings(), checkpoint, text, Constraints(text), cast(Fleet, fleet))
     gc.freeze()
     HttpServer(app, connection_limit(1024)).run([listener])
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.client import HTTPResponse
 
 import httpx
@@ -14,6 +14,7 @@ from gguf import TokenType
 from shardline.engine.request import TokenLogprobs, Update
 from shardline.fleet.status import FleetStatus
 from shardline.fleet.stream import Stream
+from shardline.gateway.generation.constraints import Constraints
 from shardline.gateway.http.app import create_app
 from shardline.gateway.http.server import HttpServer, listen
 from shardline.gateway.settings import ApiSettings
@@ -157,10 +158,11 @@ def scripted_gateway(model, max_connections=1000, **settings):
     api, checkpoint = ApiSettings(**settings), Checkpoint.open(model)
     text = TextModel.load(checkpoint, api.chat_template)
     fleet = ScriptedFleet(text.tokenizer)
-    app = create_app(api, checkpoint, text, fleet)
+    constraints = Constraints(text)
+    app = create_app(api, checkpoint, text, constraints, fleet)
     server = HttpServer(app, max_connections)
     server.config.timeout_graceful_shutdown = 1
-    with listen("127.0.0.1", 0) as listener:
+    with listen("127.0.0.1", 0) as listener, closing(constraints):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=uvloop.run, args=(server.serve([listener]),), daemon=True)
         thread.start()

@@ -6,7 +6,8 @@ import random
 import pytest
 
 from shardline.fleet.errors import QueueFull, Unavailable
-from shardline.gateway.http.body import MAX_BODY_BYTES, MAX_NESTING, _Nesting
+from shardline.gateway.http.body import MAX_BODY_BYTES, MAX_NESTING
+from shardline.gateway.http.census import Census
 from tests.support.pieces import cut
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -140,12 +141,16 @@ def test_an_unknown_route_and_a_bug_answer_in_json(gateway):
     assert "secret" not in reply.text
 
 
-def test_nesting_is_counted_alike_however_the_body_is_cut():
+def test_values_are_counted_alike_however_the_body_is_cut():
     rng = random.Random(0)
     for _ in range(300):
-        value, depth = "", rng.randrange(1, 6)
+        value, depth, lists = "", rng.randrange(1, 6), 0
         for _ in range(depth):
-            text = "".join(rng.choices('[]{}"\\\n', k=rng.randrange(6)))
+            text = "".join(rng.choices('[]{}",\\\n', k=rng.randrange(6)))
             value = rng.choice([[text, value], {text: value}])
-        nesting = _Nesting()
-        assert max(nesting.deepest(part.encode()) for part in cut(json.dumps(value), rng)) == depth
+            lists += isinstance(value, list)
+        census = Census()
+        for part in cut(json.dumps(value), rng):
+            census.add(part.encode())
+        assert (census.deepest, census.num_commas) == (depth, lists)
+        assert census.num_objects == 2 * depth + 1

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from shardline.gateway.text.parsing.markers import StopStrings
 from shardline.gateway.text.parsing.reply import Markup, ReplyParser
+from shardline.gateway.text.parsing.stops import StopStrings, StopTable
 from shardline.gateway.text.tool_formats import GLM_TAGS, LLAMA_JSON, QWEN_JSON, QWEN_TAGS
 from tests.support.pieces import cut
 
@@ -39,7 +39,7 @@ def spell(spelling, name, arguments):
 
 def parse(chunks, markup, stops=()):
     """The reasoning, the content, and each call's name and arguments."""
-    parser, stopper, pieces = ReplyParser(markup), StopStrings(stops), []
+    parser, stopper, pieces = ReplyParser(markup), StopStrings(StopTable(stops)), []
     for chunk in chunks:
         parser.feed(stopper.feed(chunk))
         pieces += parser.take()

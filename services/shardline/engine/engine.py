@@ -10,13 +10,13 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 
-import llguidance
-
-from shardline.engine.grammar import Grammars, Vocabulary, build_tokenizer
+from shardline.engine.grammar import Vocabulary
+from shardline.engine.isolation.pool import Pool
+from shardline.engine.masks import Grammars, matcher_pool
 from shardline.engine.messages import Cancel, Mask, Report, Submit
 from shardline.engine.pipeline import Pipeline, Stalled
 from shardline.engine.plan import ReplicaPlan
-from shardline.engine.request import Request
+from shardline.engine.request import Request, Update
 from shardline.engine.scheduling.scheduler import Scheduler
 from shardline.engine.statistics import Counters, Statistics
 from shardline.worker.channels import Channels, Inbox, Network, Stopped
@@ -41,7 +41,9 @@ class EpochSpec:
 
 class Engine:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer = build_tokenizer(vocabulary)
+        self._vocab = len(vocabulary.pieces)
+        self._matchers = matcher_pool(vocabulary)
+        self._matchers.warm()
         self._channels: Channels | None = None
         self._running = threading.Lock()
         gc.freeze()  # or a full collection stalls a step now and then
@@ -59,7 +61,8 @@ class Engine:
         with self._running:
             if self._channels is None:
                 return None
-            with closing(_Epoch(spec, self._channels, self._inbox, self._tokenizer)) as epoch:
+            epoch = _Epoch(spec, self._channels, self._inbox, self._matchers, self._vocab)
+            with closing(epoch):
                 try:
                     epoch.warm_up()
                     epoch.serve()
@@ -83,18 +86,20 @@ class _Epoch:
         spec: EpochSpec,
         channels: Channels,
         inbox: Inbox[_Message],
-        tokenizer: llguidance.LLTokenizer,
+        matchers: Pool,
+        vocab: int,
     ) -> None:
         self._spec = spec
         self._inbox = inbox
         self._gateway = channels.outbox(spec.gateway)
         stages = [channels.outbox(address) for address in spec.stages]
         self._pipeline = Pipeline(stages, spec.statistics.stages, time.monotonic())
-        self._grammars = Grammars(tokenizer, channels.outbox(inbox.address).send)
-        self._vocab = tokenizer.vocab_size
+        self._grammars = Grammars(matchers, channels.outbox(inbox.address).send)
+        self._vocab = vocab
         self._scheduler = Scheduler(spec.plan, Counters())  # the warm-up's own
         self._heartbeat = min(1.0, spec.step_timeout / 4)
         self._asked: set[int] = set()  # for a mask, in this round
+        self._blamed: set[int] = set()  # ended by their grammar, since the last report
 
     def close(self) -> None:
         self._grammars.close()
@@ -115,8 +120,7 @@ class _Epoch:
         scheduler = self._scheduler = Scheduler(self._spec.plan, statistics.counters)
         reported = float("-inf")
         while True:
-            updates = scheduler.take_updates()
-            self._grammars.drop(id for id, update in updates.items() if update.finish)
+            updates = self._take_updates()
             now = time.monotonic()
             self._pipeline.check(now, self._spec.step_timeout)
             if self._pipeline.idle_seconds(now) > self._heartbeat:
@@ -129,6 +133,17 @@ class _Epoch:
             self._await_masks()
             self._send_steps()
 
+    def _take_updates(self) -> dict[int, Update]:
+        updates = self._scheduler.take_updates()
+        for id, update in updates.items():
+            if update.finish:
+                update.blames_grammar = id in self._blamed
+                self._grammars.drop(id)
+            elif update.cached_tokens is not None:  # It has just been admitted.
+                self._grammars.begin(id)
+        self._blamed.clear()
+        return updates
+
     def _receive(self, wait_milliseconds: int) -> None:
         scheduler = self._scheduler
         for message in self._inbox.drain(wait_milliseconds):
@@ -138,10 +153,10 @@ class _Epoch:
                 case Submit(id, request, emitted, alone):
                     scheduler.add(id, request, emitted, time.monotonic(), alone)
                     if request.constraint and request.max_tokens:
-                        self._grammars.begin(id, request.constraint, emitted)
+                        self._grammars.add(id, request.constraint, emitted)
                 case Cancel(id):
                     scheduler.cancel(id)
-                    self._grammars.drop([id])
+                    self._grammars.drop(id)
                 case Mask():
                     self._take_mask(message)
 
@@ -155,6 +170,8 @@ class _Epoch:
 
     def _take_mask(self, mask: Mask) -> None:
         self._asked.discard(mask.id)
+        if mask.blames_grammar:
+            self._blamed.add(mask.id)
         if mask.error or mask.complete:
             self._scheduler.end(mask.id, "error" if mask.error else "stop", mask.error)
         else:

@@ -24,6 +24,7 @@ class Mask(msgspec.Struct, frozen=True, array_like=True, tag=True):
     bits: bytes = b""  # none while the grammar does not bind yet
     complete: bool = False  # nothing more can follow
     error: str | None = None
+    blames_grammar: bool = False
 
 
 class Report(msgspec.Struct, frozen=True, array_like=True):

@@ -28,6 +28,7 @@ class Constraint(msgspec.Struct, frozen=True):
     grammar: str
     # The grammar binds only after the reply has produced this token, which ends its thinking.
     after_token: int | None = None
+    is_costly: bool = False  # to compile, so it gives way to other work
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -45,7 +46,7 @@ class Request(msgspec.Struct, frozen=True):
     cache_scope: bytes = b""  # requests share cached pages only within one scope
 
 
-class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The model's own log-probabilities, before any bias, mask or sampler."""
 
     chosen: float
@@ -58,10 +59,11 @@ class Update(msgspec.Struct, omit_defaults=True):
 
     tokens: list[int] = []
     logprobs: list[TokenLogprobs] = []  # one per token, if asked for
-    prompt_logprobs: list[TokenLogprobs] = []  # all come before or with the first token
+    prompt_logprobs: list[TokenLogprobs] = []  # all at once, before or with the first token
     embedding: list[float] | None = None  # pooled, not normalized
     # Once, with or before the first token: prompt tokens taken from the cache, and the wait.
     cached_tokens: int | None = None
     queue_seconds: float | None = None
     finish: Literal["stop", "length", "error"] | None = None  # set on the last update only
     error: str | None = None
+    blames_grammar: bool = False  # for the error, so the request would fail anywhere

@@ -124,7 +124,8 @@ class Dispatcher:
         self._by_attempt[attempt.id] = stream
         self._loads[replica] += 1
         target, _ = self._ready[replica]
-        target.send(Submit(attempt.id, stream.request, stream.emitted, stream is self._on_trial))
+        emitted = stream.emitted.tolist()
+        target.send(Submit(attempt.id, stream.request, emitted, stream is self._on_trial))
 
     def _withdraw(self, stream: Stream, cancel: bool = True) -> None:
         if attempt := self._streams[stream]:

@@ -58,7 +58,7 @@ class Fleet:
         return sum(replica.max_running for replica in self._placed().replicas)
 
     def submit(self, requests: Sequence[Request], follow_up: bool = False) -> list[Stream]:
-        """Accept all or none. A `follow_up` continues a reply, so no drain or queue stops it."""
+        """Accept all or none. No drain or queue stops a `follow_up`, which continues a reply."""
         if not self.started.is_set():
             raise Unavailable(_LOADING)
         if self._given_up:

@@ -8,19 +8,20 @@ import shlex
 import signal
 import socket
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import uvloop
 
 from shardline.engine.cluster.cluster import Cluster, ClusterError
 from shardline.engine.cluster.site import Site
-from shardline.engine.grammar import Vocabulary
 from shardline.engine.plan import Plan
 from shardline.fleet.crew import ModelSource
 from shardline.fleet.errors import FleetError
 from shardline.fleet.fleet import Fleet
 from shardline.fleet.settings import FleetSettings
 from shardline.fleet.tasks import first, together
+from shardline.gateway.generation.constraints import Constraints
 from shardline.gateway.http.app import create_app
 from shardline.gateway.http.server import HttpServer, connection_limit, listen
 from shardline.gateway.settings import ApiSettings
@@ -49,19 +50,20 @@ def serve(
     except OSError as error:
         log.error("Cannot listen on %s port %d: %s. Change --host or --port.", host, port, error)
         return 1
-    with listener:
+    with listener, ExitStack() as cleanup:
         text = TextModel.load(checkpoint, api.chat_template)
         plan = None if settings.ray_address else place([take_inventory(settings.needs_gpus)])
-        tokenizer = text.tokenizer
-        vocabulary = Vocabulary(tokenizer.pieces, tokenizer.control_tokens, tokenizer.end_tokens)
+        constraints = Constraints(text)
+        cleanup.callback(constraints.close)
         cluster = Cluster(settings.ray_address)
-        fleet = Fleet(settings, ModelSource(checkpoint.path.absolute(), vocabulary), cluster)
-        app = create_app(api, checkpoint, text, fleet)
+        fleet = Fleet(settings, ModelSource(checkpoint.path.absolute(), text.vocabulary), cluster)
+        app = create_app(api, checkpoint, text, constraints, fleet)
         http = HttpServer(app, connection_limit(settings.max_queue))
 
         async def work() -> None:
             url = _url(listener, api)
             log.info("Listening on %s", url)
+            constraints.warm()
             await cluster.start()
             site = Site(cluster, checkpoint, settings.needs_gpus)
             placed = plan or await site.place(place, settings.nodes)

@@ -1,14 +1,14 @@
 """Token counts, timings and log-probabilities, as OpenAI and llama-server report them."""
 
 from collections.abc import Sequence
-from typing import cast
+from itertools import starmap
 
 import msgspec
 
 from shardline.engine.request import TokenLogprobs
-from shardline.gateway.dialects.base import encode
+from shardline.gateway.dialects.base import Origin
 from shardline.gateway.generation.choice import Choice
-from shardline.gateway.text.tokenizer import Tokenizer
+from shardline.gateway.generation.logprobs import Logprobs
 
 
 class PromptDetails(msgspec.Struct):
@@ -70,20 +70,16 @@ class TokenReport(Alternative, gc=False):
     top_logprobs: list[Alternative]
 
 
-def token_reports(
-    tokens: Sequence[int], logprobs: Sequence[TokenLogprobs], tokenizer: Tokenizer
-) -> list[TokenReport]:
-    """One report per token, each already encoded: one call for millions would hold the GIL."""
-
+def token_reports(tokens: Sequence[int], logprobs: Logprobs, origin: Origin) -> list[TokenReport]:
     def describe(token: int, logprob: float) -> tuple[int, str, tuple[int, ...], float]:
-        piece = tokenizer.pieces[token]
+        piece = origin.tokenizer.pieces[token]
         return token, piece.decode(errors="replace"), tuple(piece), logprob
 
-    reports = []
-    for token, entry in zip(tokens, logprobs, strict=True):
-        alternatives = map(describe, entry.top_tokens, entry.top_logprobs)
-        report = TokenReport(
-            *describe(token, entry.chosen), [Alternative(*fields) for fields in alternatives]
-        )
-        reports.append(cast(TokenReport, msgspec.Raw(encode(report))))
-    return reports
+    def report(token: int, entry: TokenLogprobs) -> TokenReport:
+        described = map(describe, entry.top_tokens, entry.top_logprobs)
+        count = len(entry.top_tokens)
+        alternatives = origin.gaps.later(starmap(Alternative, described), count, count)
+        return TokenReport(*describe(token, entry.chosen), alternatives)
+
+    reports = starmap(report, zip(tokens, logprobs, strict=True))
+    return origin.gaps.later(reports, len(logprobs), logprobs.num_numbers)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta
 
-from shardline.gateway.dialects.base import ErrorDetail, Origin, Reply, encode, named_event
+from shardline.gateway.dialects.base import ErrorDetail, Origin, Reply, named_event
 from shardline.gateway.dialects.chat import template_variables
 from shardline.gateway.dialects.content import Part, join_text
+from shardline.gateway.dialects.gaps import encode
 from shardline.gateway.dialects.openai import ResponseFormat
-from shardline.gateway.dialects.options import Count, Options, Stops
+from shardline.gateway.dialects.options import MESSAGES, TOOLS, Count, Options, Stops
 from shardline.gateway.generation.choice import Block, Choice, Delta, Finish
 from shardline.gateway.generation.job import Job
 from shardline.gateway.text.chat import Chat, Message, Tool, ToolCall, ToolChoice
@@ -91,11 +91,11 @@ class OutputOptions(msgspec.Struct):
 
 
 class MessagesRequest(Options, kw_only=True):
-    messages: Annotated[list[Turn], Meta(min_length=1)]
+    messages: Annotated[list[Turn], MESSAGES]
     system: str | list[Part] | None = None
     max_tokens: Count | None = None
     stop_sequences: Stops | None = None
-    tools: list[ToolDefinition] | None = None
+    tools: Annotated[list[ToolDefinition], TOOLS] | None = None
     tool_choice: ToolUseChoice | None = None
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions | None = None

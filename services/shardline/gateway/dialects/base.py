@@ -2,16 +2,18 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+from shardline.gateway.dialects.gaps import Gaps, encode
 from shardline.gateway.generation.choice import Choice, Delta
 from shardline.gateway.generation.job import Job
 from shardline.gateway.text.tokenizer import Tokenizer
 
-encode = msgspec.json.Encoder().encode
+T = TypeVar("T")
 
 
 class ErrorDetail(msgspec.Struct, omit_defaults=True):
@@ -37,6 +39,7 @@ class Origin:
     model: str
     tokenizer: Tokenizer
     created: int = field(default_factory=lambda: int(time.time()))
+    gaps: Gaps = field(default_factory=Gaps)
 
 
 @dataclass
@@ -57,6 +60,13 @@ class Reply(ABC):
 
     def failure(self, detail: ErrorDetail) -> bytes:
         return event({"error": detail})
+
+    def each_choice(self, describe: Callable[[Choice], T]) -> list[T]:
+        choices = self.choices
+        if len(choices) == 1:
+            return [describe(choices[0])]
+        weight = sum(choice.weight for choice in choices)
+        return self.origin.gaps.later(map(describe, choices), len(choices), weight)
 
 
 class Body(msgspec.Struct, kw_only=True):

@@ -1,15 +1,16 @@
 """OpenAI's chat completions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from shardline.engine.request import TokenLogprobs
 from shardline.gateway.dialects.accounting import TokenReport, token_reports
-from shardline.gateway.dialects.base import Origin, Reply, encode
+from shardline.gateway.dialects.base import Origin, Reply
 from shardline.gateway.dialects.content import Part, join_text
+from shardline.gateway.dialects.gaps import encode
 from shardline.gateway.dialects.openai import (
     FINISH_REASONS,
     Completion,
@@ -17,9 +18,10 @@ from shardline.gateway.dialects.openai import (
     CompletionReply,
     FinishReason,
 )
-from shardline.gateway.dialects.options import Count, CountOrAll, TokenLimit
+from shardline.gateway.dialects.options import MESSAGES, TOOLS, Count, CountOrAll, TokenLimit
 from shardline.gateway.generation.choice import Block, Choice, Delta
 from shardline.gateway.generation.job import Job
+from shardline.gateway.generation.logprobs import Logprobs
 from shardline.gateway.text.chat import Chat, Message, Tool, ToolCall, ToolChoice
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.parsing.pieces import ReasoningFormat
@@ -73,9 +75,9 @@ class FunctionTool(msgspec.Struct, tag="function"):
 
 
 class ChatRequest(CompletionOptions, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], MESSAGES]
     max_completion_tokens: TokenLimit | None = None
-    tools: list[FunctionTool] | None = None
+    tools: Annotated[list[FunctionTool], TOOLS] | None = None
     tool_choice: Literal["auto", "none", "required"] | FunctionTool | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
@@ -158,7 +160,7 @@ class ChatReply(CompletionReply):
         return f"chatcmpl-{self.origin.id}", kind
 
     def whole(self) -> Completion[ChatChoice]:
-        return self.frame_whole([self._whole_choice(choice) for choice in self.choices])
+        return self.frame_whole(self.each_choice(self._whole_choice))
 
     def chunk(self, delta: Delta) -> bytes:
         index, out = delta.choice.index, b""
@@ -167,7 +169,7 @@ class ChatReply(CompletionReply):
             out += self.frame_chunk(ChatChunkChoice(index, opening, None), index)
         # A chunk holds one kind of text, since clients read only one field of each.
         logprobs = self._logprobs(delta.tokens, delta.logprobs)
-        changes = [_change(delta.choice, block, text) for block, text in delta.texts]
+        changes = [_change(block, text) for block, text in delta.texts]
         for change in changes or ([{}] if logprobs else []):
             out += self.frame_chunk(ChatChunkChoice(index, change, None, logprobs), index)
             logprobs = None
@@ -184,16 +186,16 @@ class ChatReply(CompletionReply):
         logprobs = self._logprobs(choice.tokens, choice.logprobs)
         return ChatChoice(choice.index, message, logprobs, FINISH_REASONS[choice.finish])
 
-    def _logprobs(self, tokens: list[int], logprobs: list[TokenLogprobs]) -> ChatLogprobs | None:
+    def _logprobs(self, tokens: Sequence[int], logprobs: Logprobs) -> ChatLogprobs | None:
         if not logprobs:
             return None
-        return ChatLogprobs(token_reports(tokens, logprobs, self.origin.tokenizer))
+        return ChatLogprobs(token_reports(tokens, logprobs, self.origin))
 
 
-def _change(choice: Choice, block: Block, text: str) -> dict[str, Any]:
+def _change(block: Block, text: str) -> dict[str, Any]:
     if block.kind != "call":
         return {"content" if block.kind == "content" else "reasoning_content": text}
-    call: dict[str, Any] = {"index": choice.calls.index(block), "function": {"arguments": text}}
+    call: dict[str, Any] = {"index": block.number, "function": {"arguments": text}}
     if not text:
         call |= {"id": block.id, "type": "function"}
         call["function"]["name"] = block.name

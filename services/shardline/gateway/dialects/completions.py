@@ -1,8 +1,10 @@
 """OpenAI's text completions, with the prompt scores that evaluation harnesses ask for."""
 
 import codecs
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import msgspec
 
@@ -19,8 +21,8 @@ from shardline.gateway.dialects.openai import (
 from shardline.gateway.dialects.options import Count, Prompts, split_prompts
 from shardline.gateway.generation.choice import Choice, Delta, Finish
 from shardline.gateway.generation.job import Job, RawPrompt
+from shardline.gateway.generation.logprobs import Logprobs
 from shardline.gateway.text.errors import RequestError
-from shardline.gateway.text.tokenizer import Tokenizer
 
 
 class TextRequest(CompletionOptions, kw_only=True):
@@ -71,27 +73,39 @@ class TextChoice(msgspec.Struct):
 class _Scores:
     """Lists one choice's tokens in turn, and keeps count of their places in its text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, origin: Origin, choice: Choice) -> None:
+        self._origin = origin
+        self._tokenizer = origin.tokenizer
+        self._choice = choice
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def add_prompt(self, lists: TextLogprobs, choice: Choice, echoed: str) -> None:
-        prompt = choice.request.prompt
-        # The BOS and the space that a tokenizer may add are not part of the echoed text.
-        self._offset = len(echoed) - len(self._tokenizer.decode(prompt))
-        for token, entry in zip(prompt, [None, *choice.prompt_logprobs], strict=True):
-            self.add(lists, token, entry, shown=True)
+    def lists(self, tokens: Sequence[int], logprobs: Logprobs, echoed: str | None) -> TextLogprobs:
+        """With an `echoed` text, the prompt comes first."""
+        prompt, scores, later = [], Logprobs(), self._origin.gaps.later
+        if echoed is not None:
+            prompt, scores = self._choice.request.prompt, self._choice.prompt_logprobs
+            # The BOS and the space that a tokenizer may add are not part of the echoed text.
+            self._offset = len(echoed) - len(self._tokenizer.decode(prompt))
 
-    def add(
-        self, lists: TextLogprobs, token: int, entry: TokenLogprobs | None, shown: bool
-    ) -> None:
-        lists.tokens.append(self._name(token))
-        lists.token_logprobs.append(entry.chosen if entry else None)
-        lists.top_logprobs.append(self._top(token, entry) if entry else None)
-        lists.text_offset.append(max(self._offset, 0))
-        if shown:
-            self._offset += len(self._decoder.decode(self._tokenizer.pieces[token]))
+        def rows() -> Iterator[tuple[int, TokenLogprobs | None]]:
+            entries = chain([None] if prompt else [], scores, logprobs)
+            return zip(chain(prompt, tokens), entries, strict=True)
+
+        size = len(prompt) + len(tokens), scores.num_numbers + logprobs.num_numbers
+        return TextLogprobs(
+            later(map(self._name, chain(prompt, tokens)), *size),
+            later((entry.chosen if entry else None for _, entry in rows()), *size),
+            later((self._top(token, entry) if entry else None for token, entry in rows()), *size),
+            later(self._offsets(prompt, tokens), *size),
+            token_reports(tokens, logprobs, self._origin),
+        )
+
+    def _offsets(self, prompt: Sequence[int], tokens: Sequence[int]) -> Iterator[int]:
+        for index, token in enumerate(chain(prompt, tokens)):
+            yield max(self._offset, 0)
+            if index < len(prompt) or token not in self._tokenizer.control_tokens:
+                self._offset += len(self._decoder.decode(self._tokenizer.pieces[token]))
 
     def _top(self, chosen: int, entry: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
@@ -117,12 +131,10 @@ class TextReply(CompletionReply):
         return f"cmpl-{self.origin.id}", "text_completion"
 
     def whole(self) -> Completion[TextChoice]:
-        return self.frame_whole(
-            [
-                self._choice(c, c.text("content"), c.tokens, c.logprobs, True, c.finish)
-                for c in self.choices
-            ]
-        )
+        def describe(c: Choice) -> TextChoice:
+            return self._choice(c, c.text("content"), c.tokens, c.logprobs, True, c.finish)
+
+        return self.frame_whole(self.each_choice(describe))
 
     def chunk(self, delta: Delta) -> bytes:
         text = "".join([text for _, text in delta.texts])
@@ -135,27 +147,21 @@ class TextReply(CompletionReply):
 
     @cached_property
     def _scores(self) -> list[_Scores]:
-        return [_Scores(self.origin.tokenizer) for _ in self.choices]
+        return [_Scores(self.origin, choice) for choice in self.choices]
 
     def _choice(
         self,
         choice: Choice,
         text: str,
-        tokens: list[int],
-        logprobs: list[TokenLogprobs],
+        tokens: Sequence[int],
+        logprobs: Logprobs,
         is_first: bool,
         finish: Finish | None,
     ) -> TextChoice:
-        tokenizer, lists = self.origin.tokenizer, None
-        echoed = self._echo(choice) if is_first and self.echoed else ""
+        echoed, lists = self._echo(choice) if is_first and self.echoed else None, None
         if choice.request.num_logprobs is not None:
-            lists = TextLogprobs([], [], [], [], token_reports(tokens, logprobs, tokenizer))
-            scores = self._scores[choice.index]
-            if is_first and self.echoed:
-                scores.add_prompt(lists, choice, echoed)
-            for token, entry in zip(tokens, logprobs, strict=True):
-                scores.add(lists, token, entry, shown=token not in tokenizer.control_tokens)
-        return TextChoice(choice.index, echoed + text, lists, FINISH_REASONS[finish])
+            lists = self._scores[choice.index].lists(tokens, logprobs, echoed)
+        return TextChoice(choice.index, (echoed or "") + text, lists, FINISH_REASONS[finish])
 
     def _echo(self, choice: Choice) -> str:
         pieces = self.origin.tokenizer.pieces

@@ -72,7 +72,7 @@ class EmbeddingReply(Reply):
     options: EmbeddingRequest
 
     def whole(self) -> EmbeddingList:
-        data = [Embedding(choice.index, self._encoded(choice)) for choice in self.choices]
+        data = self.each_choice(lambda choice: Embedding(choice.index, self._encoded(choice)))
         num_tokens = sum(len(choice.request.prompt) for choice in self.choices)
         return EmbeddingList(self.origin.model, data, EmbeddingUsage(num_tokens, num_tokens))
 
@@ -89,4 +89,4 @@ class NativeEmbeddingReply(Reply):
 
     def whole(self) -> list[NativeEmbedding]:
         vector = self.options.vector
-        return [NativeEmbedding(choice.index, [vector(choice).tolist()]) for choice in self.choices]
+        return self.each_choice(lambda each: NativeEmbedding(each.index, [vector(each).tolist()]))

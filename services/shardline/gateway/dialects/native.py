@@ -1,7 +1,8 @@
 """llama-server's own /completion."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -9,6 +10,7 @@ from shardline.engine.request import Sampling
 from shardline.gateway.dialects.accounting import Timings, TokenReport, token_reports
 from shardline.gateway.dialects.base import Origin, Reply, event
 from shardline.gateway.dialects.options import (
+    NAMES,
     Choices,
     Count,
     Options,
@@ -32,7 +34,7 @@ class NativeRequest(Options, kw_only=True):
     n_probs: Count | None = None
     return_tokens: bool | None = None
     timings_per_token: bool | None = None
-    response_fields: list[str] | None = None
+    response_fields: Annotated[list[str], NAMES] | None = None
 
     def job(self) -> Job:
         prompts = split_prompts(self.prompt, "prompt")
@@ -98,11 +100,11 @@ class NativeReply(Reply):
     options: NativeRequest
 
     def whole(self) -> object:
-        results = [self._result(choice, streamed=False) for choice in self.choices]
-        return results[0] if len(results) == 1 else results
+        results = self.each_choice(partial(self._result, streamed=False))
+        return results[0] if len(self.choices) == 1 else results
 
     def chunk(self, delta: Delta) -> bytes:
-        choice, tokenizer = delta.choice, self.origin.tokenizer
+        choice, origin = delta.choice, self.origin
         chunk = NativeChunk(
             index=choice.index,
             content="".join([text for _, text in delta.texts]),
@@ -114,7 +116,7 @@ class NativeReply(Reply):
             timings=Timings.of(choice) if self.options.timings_per_token else None,
         )
         if delta.logprobs:
-            chunk.completion_probabilities = token_reports(delta.tokens, delta.logprobs, tokenizer)
+            chunk.completion_probabilities = token_reports(delta.tokens, delta.logprobs, origin)
         out = event(chunk) if chunk.tokens or chunk.content else b""
         return out + event(self._result(choice, streamed=True)) if delta.finish else out
 
@@ -123,7 +125,7 @@ class NativeReply(Reply):
         result = NativeResult(
             index=choice.index,
             content="" if streamed else content,
-            tokens=choice.tokens if self.options.return_tokens and not streamed else [],
+            tokens=choice.tokens.tolist() if self.options.return_tokens and not streamed else [],
             stop=True,
             id_slot=-1,
             tokens_predicted=len(choice.tokens),
@@ -139,7 +141,7 @@ class NativeReply(Reply):
             tokens_cached=choice.cached_tokens,
         )
         if choice.logprobs and not streamed:
-            reports = token_reports(choice.tokens, choice.logprobs, tokenizer)
+            reports = token_reports(choice.tokens, choice.logprobs, self.origin)
             result.completion_probabilities = reports
         paths = self.options.response_fields
         return _select(result, paths) if paths else result

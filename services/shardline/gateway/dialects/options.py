@@ -1,6 +1,8 @@
 """The fields for sampling, stopping and grammars, which every generating route takes."""
 
 import math
+from collections.abc import Iterable
+from itertools import chain
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -14,6 +16,12 @@ from shardline.gateway.text.grammar import Shape, json_shape
 MAX_N = 128
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
+MAX_TEXTS = 1 << 14  # strings in one field, each of which is tokenized on its own
+
+MESSAGES = Meta(min_length=1, max_length=1 << 15)
+TOOLS = Meta(max_length=4096)
+NAMES = Meta(max_length=256)
+_BIASES = Meta(max_length=1 << 18)
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
 TokenId = Count
@@ -60,8 +68,12 @@ class Options(Body, kw_only=True):
     repeat_last_n: CountOrAll | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[str, Bias] | list[tuple[TokenId | str, Bias]] | None = None
-    samplers: list[str] | str | None = None
+    logit_bias: (
+        Annotated[dict[str, Bias], _BIASES]
+        | Annotated[list[tuple[TokenId | str, Bias]], _BIASES]
+        | None
+    ) = None
+    samplers: Annotated[list[str], NAMES] | Annotated[str, NAMES] | None = None
     stop: Stop | Stops | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
@@ -128,6 +140,7 @@ class Options(Body, kw_only=True):
         pairs = self.logit_bias or []
         if isinstance(pairs, dict):
             pairs = [(_token_or_text(key), bias) for key, bias in pairs.items()]
+        check_texts((key for key, _ in pairs), "logit_bias")
         return [(key, -math.inf if bias is False else float(bias)) for key, bias in pairs]
 
     def _only_shape(self, own: Shape | None) -> Shape | None:
@@ -148,9 +161,16 @@ def split_prompts(prompts: Prompts, field: str) -> list[RawPrompt]:
     kinds = set(map(type, prompts))
     if kinds >= {int, list}:
         raise RequestError(field, "cannot mix token ids with lists")
-    if int in kinds or not prompts:
-        return [prompts]  # type: ignore[list-item]
-    return [prompt if isinstance(prompt, list) else [prompt] for prompt in prompts]
+    split: list[Any] = [prompts]
+    if prompts and int not in kinds:
+        split = [prompt if isinstance(prompt, list) else [prompt] for prompt in prompts]
+    check_texts(chain.from_iterable(split), field)
+    return split
+
+
+def check_texts(items: Iterable[object], field: str) -> None:
+    if (count := sum(type(item) is str for item in items)) > MAX_TEXTS:
+        raise RequestError(field, f"{count} strings pass the limit of {MAX_TEXTS}")
 
 
 def _token_or_text(key: str) -> int | str:

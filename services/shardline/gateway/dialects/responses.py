@@ -1,16 +1,16 @@
 """Requests to OpenAI's responses route, which keeps no state here."""
 
 from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta
 
 from shardline.gateway.dialects.base import Origin, Reply
 from shardline.gateway.dialects.chat import template_variables
 from shardline.gateway.dialects.content import Part, join_text
 from shardline.gateway.dialects.openai import ResponseFormat
-from shardline.gateway.dialects.options import Count, Options
+from shardline.gateway.dialects.options import MESSAGES, TOOLS, Count, Options
 from shardline.gateway.dialects.responses_reply import ResponsesReply
 from shardline.gateway.generation.choice import Choice
 from shardline.gateway.generation.job import Job
@@ -67,10 +67,10 @@ class ReasoningOptions(msgspec.Struct):
 
 
 class ResponsesRequest(Options, kw_only=True):
-    input: str | Annotated[list[InputItem], Meta(min_length=1)]
+    input: str | Annotated[list[InputItem], MESSAGES]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: list[ResponsesTool] | None = None
+    tools: Annotated[list[ResponsesTool], TOOLS] | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedFunction | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
@@ -120,15 +120,17 @@ class ResponsesRequest(Options, kw_only=True):
         """An assistant's thinking, text and calls come as items in a row, and make one message."""
         items = [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
         messages = [Message("system", self.instructions)] if self.instructions else []
-        for i, item in enumerate(items):
-            message = item.translate(f"input[{i}]")
-            if messages and messages[-1].role == message.role == "assistant":
-                last = messages.pop()
-                message = Message(
-                    "assistant",
-                    last.content + message.content,
-                    last.reasoning + message.reasoning,
-                    last.tool_calls + message.tool_calls,
-                )
-            messages.append(message)
+        translated = (item.translate(f"input[{i}]") for i, item in enumerate(items))
+        for role, group in groupby(translated, lambda message: message.role):
+            run = list(group)
+            messages += [_joined(run)] if role == "assistant" else run
         return messages
+
+
+def _joined(parts: list[Message]) -> Message:
+    return Message(
+        "assistant",
+        "".join(part.content for part in parts),
+        "".join(part.reasoning for part in parts),
+        tuple(call for part in parts for call in part.tool_calls),
+    )

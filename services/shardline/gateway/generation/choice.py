@@ -3,15 +3,17 @@
 import codecs
 import secrets
 import time
+from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec.structs import replace
 
-from shardline.engine.request import Request, TokenLogprobs, Update
+from shardline.engine.request import Request, Update
+from shardline.gateway.generation.logprobs import Logprobs
 from shardline.gateway.generation.prepare import Task
-from shardline.gateway.text.parsing.markers import StopStrings
 from shardline.gateway.text.parsing.reply import ReplyParser
+from shardline.gateway.text.parsing.stops import StopStrings
 from shardline.gateway.text.tokenizer import Tokenizer
 
 BlockKind = Literal["content", "reasoning", "call"]
@@ -19,6 +21,9 @@ BlockKind = Literal["content", "reasoning", "call"]
 Finish = Literal["end", "word", "length", "calls"]
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_NO_LOGPROBS = Logprobs()
+_TOKEN_BYTES = 8  # here and in its stream
+_BLOCK_BYTES = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -28,11 +33,12 @@ class Block:
     kind: BlockKind
     name: str = ""
     id: str = ""
-    parts: list[str] = field(default_factory=list)
+    number: int = 0  # among the calls
+    data: bytearray = field(default_factory=bytearray)  # the text, in less memory than its parts
 
     @property
     def text(self) -> str:
-        return "".join(self.parts)
+        return self.data.decode()
 
 
 @dataclass(slots=True)
@@ -42,18 +48,9 @@ class Delta:
     choice: "Choice"
     texts: list[tuple[Block, str]]
     tokens: list[int]
-    logprobs: list[TokenLogprobs]
+    logprobs: Logprobs
     is_first: bool
     finish: Finish | None
-
-    @property
-    def num_numbers(self) -> int:
-        """About how many log-probabilities and embedding values there are to write."""
-        choice = self.choice
-        if choice.request.num_logprobs is None:
-            return len(choice.embedding or ())
-        rows = len(self.logprobs) + self.is_first * len(choice.prompt_logprobs)
-        return rows * (choice.request.num_logprobs + 1)
 
 
 class Choice:
@@ -61,32 +58,38 @@ class Choice:
         self.index = index
         self.request = task.request
         self.blocks: list[Block] = []
-        self.tokens: list[int] = []
-        self.logprobs: list[TokenLogprobs] = []
-        self.prompt_logprobs: list[TokenLogprobs] = []  # for all but the first token
-        self.embedding: list[float] | None = None
+        self.calls: list[Block] = []
+        self.tokens = array("i")
+        self.logprobs = _NO_LOGPROBS if self.request.num_logprobs is None else Logprobs()
+        self.prompt_logprobs = _NO_LOGPROBS  # for all but the first token
+        self.embedding = array("d")
+        self.size = 0  # of the above, in bytes
         self.finish: Finish | None = None
         self.error: str | None = None  # why it ended without a finish
+        self.blames_grammar = False
+        self.grammar_field = task.grammar_field
         self.cached_tokens = 0
         self.reasoning_tokens = 0
         self.queue_seconds = 0.0
         # Of the monotonic clock. The last two stay 0 until the first token.
-        self.submitted_at = time.monotonic()
-        self.first_at = self.last_at = 0.0
+        self.submitted_at = self.first_at = self.last_at = 0.0
 
         self._tokenizer = tokenizer
         self._decoder = _Utf8Decoder("replace")
-        self._stops = StopStrings(task.stop)
+        self._stops = StopStrings(task.stops)
         self._parser = ReplyParser(task.markup)
         self._budget = task.budget
+        self.first_request = self.end_thought() if self.is_over_budget else self.request
 
     @property
     def stop_word(self) -> str | None:
         return self._stops.matched
 
     @property
-    def calls(self) -> list[Block]:
-        return [block for block in self.blocks if block.kind == "call"]
+    def weight(self) -> int:
+        """About how many numbers a whole reply has to write for it."""
+        scores = self.logprobs.num_numbers + self.prompt_logprobs.num_numbers
+        return scores + len(self.embedding) + (len(self.request.prompt) + len(self.tokens)) // 16
 
     def text(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
@@ -102,7 +105,7 @@ class Choice:
         assert self._budget is not None
         budget, self._budget = self._budget, None
         self._parser.feed(self._held_text() + self._tokenizer.decode(budget.ending))
-        prompt = self.request.prompt + self.tokens + budget.ending
+        prompt = self.request.prompt + self.tokens.tolist() + budget.ending
         left = min(self.request.max_tokens - len(self.tokens), budget.context - len(prompt))
         if left <= 0:
             return replace(self.request, max_tokens=0, constraint=None)
@@ -114,9 +117,9 @@ class Choice:
             cached = update.cached_tokens or self.cached_tokens
             self.cached_tokens = min(cached, len(self.request.prompt))  # `end_thought` adds some
             self.queue_seconds = update.queue_seconds or self.queue_seconds
-            self.prompt_logprobs += update.prompt_logprobs
-            self.embedding = update.embedding or self.embedding
+            self._keep_prompt_results(update)
         self.error = update.error if update.finish == "error" else None
+        self.blames_grammar = update.blames_grammar
         is_first = not self.first_at
         if not update.tokens and (not update.finish or (is_first and update.finish == "error")):
             return None
@@ -125,9 +128,13 @@ class Choice:
             self.first_at = self.last_at
 
         tokens = update.tokens[: self._read(update.tokens)]
-        logprobs = update.logprobs[: len(tokens)]
-        self.tokens += tokens
-        self.logprobs += logprobs
+        self.tokens.fromlist(tokens)
+        self.size += _TOKEN_BYTES * len(tokens)
+        logprobs = _NO_LOGPROBS
+        if rows := update.logprobs[: len(tokens)]:
+            logprobs = Logprobs(rows)
+            self.logprobs.extend(rows)
+            self.size += logprobs.size
         finish: Finish | None = None
         if self._stops.matched or self._parser.is_complete:
             finish = "end"
@@ -142,6 +149,14 @@ class Choice:
             finish = "calls"
         self.finish = finish
         return Delta(self, texts, tokens, logprobs, is_first, finish)
+
+    def _keep_prompt_results(self, update: Update) -> None:
+        if update.prompt_logprobs:
+            self.prompt_logprobs = Logprobs(update.prompt_logprobs)
+            self.size += self.prompt_logprobs.size
+        if update.embedding:
+            self.embedding.fromlist(update.embedding)
+            self.size += self.embedding.itemsize * len(update.embedding)
 
     def _read(self, tokens: list[int]) -> int:
         """Parse tokens until one ends the reply or its budget, and return how many count."""
@@ -165,10 +180,14 @@ class Choice:
         texts, blocks = [], self.blocks
         for kind, text in self._parser.take():
             if kind == "call":
-                blocks.append(Block("call", text, f"call_{secrets.token_hex(12)}"))
+                blocks.append(Block("call", text, f"call_{secrets.token_hex(12)}", len(self.calls)))
+                self.calls.append(blocks[-1])
+                self.size += 2 * _BLOCK_BYTES + len(text)  # Content may stand between any two.
                 text = ""
             elif kind != "arguments" and (not blocks or blocks[-1].kind != kind):
                 blocks.append(Block(kind))
-            blocks[-1].parts.append(text)
+            data = text.encode()
+            blocks[-1].data += data
+            self.size += len(data)
             texts.append((blocks[-1], text))
         return texts

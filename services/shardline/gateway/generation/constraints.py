@@ -1,28 +1,63 @@
 """Which grammar a job gets, and the proof that it compiles before any engine sees it."""
 
-from llguidance import LLMatcher
+import math
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
-from shardline.engine.grammar import Vocabulary, build_tokenizer
+import msgspec
+
+from shardline.engine.grammar import COMPILE_SECONDS
+from shardline.engine.isolation.pool import ChildLost, LimitPassed, Pool
 from shardline.engine.request import Constraint
+from shardline.fleet.errors import Unavailable
+from shardline.gateway.generation.lanes import Allowance, Lane, Lanes, TooCostly
+from shardline.gateway.text import compiler
 from shardline.gateway.text.chat import Chat
+from shardline.gateway.text.compiler import Order, Verdict
 from shardline.gateway.text.errors import RequestError
-from shardline.gateway.text.grammar import Calls, Shape, build_grammar
+from shardline.gateway.text.grammar import Calls, Shape
 from shardline.gateway.text.model import TextModel
 from shardline.gateway.text.template import THINK_CLOSE, Thinking
 
+MAX_SCHEMA_BYTES = 4 << 20  # of all the schemas that bind one reply
+_QUICK_SECONDS = 0.1
+_REMEMBERED_BYTES = 16 << 20
+_ENTRY_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A constraint that is yet to be compiled."""
+
+    field: str
+    order: bytes  # an `Order`
+    after_token: int | None
+
 
 class Constraints:
-    def __init__(self, text: TextModel) -> None:
-        tokenizer = text.tokenizer
-        self._tool_format = text.template.tool_format
-        self._thought_end = tokenizer.markup_tokens.get(THINK_CLOSE)
-        self._tokenizer = build_tokenizer(
-            Vocabulary(tokenizer.pieces, tokenizer.control_tokens, tokenizer.end_tokens)
-        )
+    """Its owner closes it, to end its processes."""
 
-    def build(
-        self, shape: Shape | None, chat: Chat | None, thinking: Thinking
-    ) -> Constraint | None:
+    def __init__(self, text: TextModel) -> None:
+        self._tool_format = text.template.tool_format
+        self._thought_end = text.tokenizer.markup_tokens.get(THINK_CLOSE)
+        self._pool = Pool(compiler.__name__, msgspec.msgpack.encode(text.vocabulary))
+        self._lanes = Lanes(
+            Lane("grammar", 2, math.inf, _QUICK_SECONDS),
+            Lane("grammar-costly", 1, math.inf, COMPILE_SECONDS),
+        )
+        self._known: OrderedDict[Draft, Constraint] = OrderedDict()  # least recently used first
+        self._known_bytes = 0
+
+    def warm(self) -> None:
+        self._pool.warm()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def draft(self, shape: Shape | None, chat: Chat | None, thinking: Thinking) -> Draft | None:
+        """Safe in threads."""
         calls = None
         if chat and chat.tool_choice.mode == "required":
             shape, calls = None, self._calls(chat)
@@ -32,15 +67,51 @@ class Constraints:
             return None
         # A thought that is known to be open runs without masks, up to the token that closes it.
         after_token = self._thought_end if thinking == "open" else None
-        grammar = build_grammar(shape, calls, thinking if after_token is None else "closed")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # Some faults show only at the first token.
-        if matcher.is_error():
-            cause = matcher.get_error().partition("\n")[0][:500]
-            cause = cause.replace("NoExtensionBias", "no text matches it")
-            field = shape.field if shape else "tools"
-            raise RequestError(field, f"the grammar does not compile: {cause}")
-        return Constraint(grammar, after_token)
+        order = Order(shape, calls, thinking if after_token is None else "closed")
+        encoded = msgspec.json.encode(order)
+        if len(encoded) > MAX_SCHEMA_BYTES:
+            raise RequestError(order.field, f"passes the limit of {MAX_SCHEMA_BYTES} bytes")
+        return Draft(order.field, encoded, after_token)
+
+    async def compile(self, draft: Draft | None) -> Constraint | None:
+        if draft is None:
+            return None
+        if draft in self._known:
+            self._known.move_to_end(draft)
+            return self._known[draft]
+        constraint = await self._lanes.run(partial(self._compile, draft), len(draft.order))
+        self._remember(draft, constraint)
+        return constraint
+
+    def prove(self, shape: Shape | None) -> None:
+        """Raises `RequestError` unless it compiles. This blocks, so it is for the start."""
+        if draft := self.draft(shape, None, "over"):
+            self._compile(draft, Allowance(COMPILE_SECONDS, is_last=True))
+
+    def _compile(self, draft: Draft, allowance: Allowance) -> Constraint:
+        try:
+            verdict = msgspec.json.decode(self._ask(draft, allowance), type=Verdict)
+        except LimitPassed as error:
+            if error.is_time and not allowance.is_last:
+                raise TooCostly from error
+            raise RequestError(draft.field, f"compiling the grammar {error}") from error
+        if verdict.fault:
+            raise RequestError(*verdict.fault)
+        return Constraint(verdict.grammar, draft.after_token, is_costly=allowance.is_last)
+
+    def _ask(self, draft: Draft, allowance: Allowance) -> bytes:
+        for _ in range(3):
+            with suppress(ChildLost), self._pool.child() as child:
+                seconds, is_costly = allowance.seconds, allowance.is_last
+                return child.call(draft.order, seconds, is_costly, allowance.check)
+        raise Unavailable("The process that compiles grammars does not stay up.")
+
+    def _remember(self, draft: Draft, constraint: Constraint) -> None:
+        if draft not in self._known:
+            self._known[draft] = constraint
+            self._known_bytes += _size(draft, constraint)
+        while self._known_bytes > _REMEMBERED_BYTES:
+            self._known_bytes -= _size(*self._known.popitem(last=False))
 
     def _calls(self, chat: Chat) -> Calls:
         choice = chat.tool_choice
@@ -48,4 +119,9 @@ class Constraints:
         if not tools:
             missing = f"no tool is named {choice.name!r}" if choice.name else "there are no tools"
             raise RequestError("tool_choice", missing)
+        tools = [replace(tool, description="") for tool in tools]
         return Calls(tools, self._tool_format, choice.parallel and choice.name is None)
+
+
+def _size(draft: Draft, constraint: Constraint) -> int:
+    return _ENTRY_BYTES + len(draft.order) + len(constraint.grammar)

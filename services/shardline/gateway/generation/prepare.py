@@ -1,28 +1,39 @@
 """Turning a job into the fleet's requests. This is the slow part, and it is safe in threads."""
 
+import dataclasses
 from dataclasses import dataclass
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from shardline.engine.request import Constraint, Pooling, Request
-from shardline.gateway.generation.constraints import Constraints
+from shardline.gateway.generation.constraints import Constraints, Draft
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job, RawPrompt
 from shardline.gateway.generation.sampling import SEEDS, first_seed, resolve_sampling
 from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.chat import Chat
+from shardline.gateway.text.checks import Check, carry_on
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.grammar import Shape, json_shape
 from shardline.gateway.text.model import TextModel
 from shardline.gateway.text.parsing.reply import Markup
+from shardline.gateway.text.parsing.stops import StopTable
 from shardline.gateway.text.template import Prompt
+from shardline.gateway.text.tokenizer import Ids
 from shardline.gateway.text.tool_formats import CALL_OPEN
 from shardline.model.errors import ModelError
 
 MAX_CHOICES = 1024  # prompts times `n`
 MAX_LOGPROBS = 1 << 22  # in one reply: its tokens times their alternatives
+MAX_PROMPT_LOGPROBS = 1 << 20  # for one prompt, since they arrive at once
+MAX_BIASES = 1 << 20  # biased tokens times choices
+_INLINE_STOP_CHARACTERS = 256
+
+# What a job holds from its start, in bytes.
+_CHOICE_BYTES = 4096
+_TOKEN_BYTES = 8
+_BIAS_BYTES = 200
+_ALTERNATIVE_BYTES = 200  # of the one token that a choice is receiving or writing
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,7 @@ class Budget:
     tokens: int
     ending: list[int]  # takes up context, but does not count as generated
     context: int
-    constraint: Constraint | None  # for the answer that follows
+    constraint: Constraint | None = None  # for the answer that follows
 
 
 @dataclass(frozen=True)
@@ -40,15 +51,33 @@ class Task:
     """One choice of a job: what to ask of the fleet, and how to read its tokens."""
 
     request: Request
-    stop: list[str]
+    stops: StopTable
     markup: Markup
     budget: Budget | None
+    grammar_field: str  # where its constraint came from, for errors
+
+    @property
+    def grammar_bytes(self) -> int:
+        constraints = self.request.constraint, self.budget and self.budget.constraint
+        return sum(len(each.grammar) for each in constraints if each)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A job's tasks, but for their constraints."""
+
+    tasks: list[Task]  # one for each choice of each prompt, in that order
+    draft: Draft | None
+    answer_draft: Draft | None  # for after a thought that its budget ends
+    size: int  # in bytes
 
 
 class Preparer:
-    def __init__(self, text: TextModel, settings: ApiSettings, pooling: Pooling) -> None:
+    def __init__(
+        self, text: TextModel, constraints: Constraints, settings: ApiSettings, pooling: Pooling
+    ) -> None:
         self._tokenizer = tokenizer = text.tokenizer
-        self._constraints = Constraints(text)
+        self._constraints = constraints
         self._template = text.template
         self._settings = settings
         self._pooling = pooling
@@ -60,28 +89,32 @@ class Preparer:
         elif settings.grammar:
             self._default_shape = Shape("--grammar", settings.grammar)
         try:
-            self._constraints.build(self._default_shape, None, "over")
+            constraints.prove(self._default_shape)
             tokenizer.check(max(settings.sampling.logit_bias, default=0), "--logit-bias")
         except RequestError as error:
             raise ModelError(str(error)) from error
 
-    def render(self, chat: Chat) -> Prompt:
-        return self._template.render(chat, self._variables)
+    def render(self, chat: Chat, check: Check) -> Prompt:
+        return self._template.render(chat, self._variables, check)
 
-    def tokenize(self, prompt: RawPrompt, field: str, eos: bool = False) -> NDArray[np.int64]:
+    def tokenize(self, prompt: RawPrompt, field: str, check: Check, eos: bool = False) -> Ids:
         """A prompt that starts with text gets a BOS, and one that starts with ids does not."""
-        tokens = self._tokenizer.encode_mixed(prompt, field)
+        tokens = self._tokenizer.encode_mixed(prompt, field, check=check)
         starts_with_text = prompt and isinstance(prompt[0], str)
         return self._tokenizer.add_special(tokens, eos) if starts_with_text else tokens
 
-    def shape(self, job: Job) -> Shape | None:
-        return None if job.embed else job.shape or self._default_shape
+    def is_quick(self, job: Job) -> bool:
+        """Whether a job from a small body is sure to be prepared in about a millisecond."""
+        if isinstance(job.prompts, Chat) or job.logit_bias or job.choices * len(job.prompts) > 16:
+            return False
+        return sum(map(len, job.stop)) <= _INLINE_STOP_CHARACTERS
 
-    def prepare(self, job: Job, context: int, cache_scope: bytes) -> list[Task]:
-        """One task for each choice of each prompt, in that order."""
+    def prepare(
+        self, job: Job, context: int, cache_scope: bytes, check: Check = carry_on
+    ) -> Prepared:
         chat = job.prompts if isinstance(job.prompts, Chat) else None
         if isinstance(job.prompts, Chat):
-            rendered = self.render(job.prompts)
+            rendered = self.render(job.prompts, check)
             prompts: list[RawPrompt] = [[rendered.text]]
             markup = self._markup(job, job.prompts, rendered)
         else:
@@ -90,28 +123,54 @@ class Preparer:
         if num_choices > MAX_CHOICES:
             problem = f"{num_choices} choices (prompts times n) pass the limit of {MAX_CHOICES}"
             raise RequestError(job.prompt_field, problem)
-        encoded = [self._fitting_tokens(prompt, job, context) for prompt in prompts]
+        encoded = [self._fitting_tokens(prompt, job, context, check) for prompt in prompts]
 
-        base = self._request(job, chat, markup, cache_scope)
-        budget = self._budget(job, chat, context) if markup.thinking != "over" else None
-        stop = [text for text in job.stop if text]
-        seed = first_seed(job, self._settings.seed)
+        base = self._request(job, chat, cache_scope, check)
+        if job.logit_bias and len(base.sampling.logit_bias) * num_choices > MAX_BIASES:
+            problem = f"biased tokens times choices pass the limit of {MAX_BIASES}"
+            raise RequestError("logit_bias", problem)
+        budget = self._budget(job, context) if markup.thinking != "over" else None
+        shape = None if job.embed else job.shape or self._default_shape
+        draft = self._constraints.draft(shape, chat, markup.thinking)
+        stops, seed = StopTable(job.stop, check), first_seed(job, self._settings.seed)
         tasks = []
         for prompt in encoded:
             max_tokens = self._max_tokens(job, len(prompt), context, num_choices)
             for choice in range(job.choices):
                 sampling = replace(base.sampling, seed=(seed + choice) % SEEDS)
                 request = replace(base, prompt=prompt, max_tokens=max_tokens, sampling=sampling)
-                tasks.append(Task(request, stop, markup, budget))
-        return tasks
+                tasks.append(Task(request, stops, markup, budget, draft.field if draft else ""))
+        size = (
+            stops.size
+            + _TOKEN_BYTES * sum(map(len, encoded))
+            + _BIAS_BYTES * len(base.sampling.logit_bias)
+            + num_choices * (_CHOICE_BYTES + _ALTERNATIVE_BYTES * (base.num_logprobs or 0))
+        )
+        answer_draft = self._constraints.draft(shape, chat, "over") if budget else None
+        return Prepared(tasks, draft, answer_draft, size)
 
-    def _fitting_tokens(self, prompt: RawPrompt, job: Job, context: int) -> list[int]:
-        tokens = self.tokenize(prompt, job.prompt_field, eos=job.embed)
+    async def constrain(self, prepared: Prepared) -> list[Task]:
+        """The complete tasks. This belongs to the event loop's thread."""
+        if prepared.draft is None:
+            return prepared.tasks
+        constraint = await self._constraints.compile(prepared.draft)
+        if budget := prepared.tasks[0].budget:
+            answer = await self._constraints.compile(prepared.answer_draft)
+            budget = dataclasses.replace(budget, constraint=answer)
+        return [
+            dataclasses.replace(
+                task, request=replace(task.request, constraint=constraint), budget=budget
+            )
+            for task in prepared.tasks
+        ]
+
+    def _fitting_tokens(self, prompt: RawPrompt, job: Job, context: int, check: Check) -> list[int]:
+        tokens = self.tokenize(prompt, job.prompt_field, check, eos=job.embed)
         if not len(tokens):
             raise RequestError(job.prompt_field, "must not be empty")
         if len(tokens) + (job.max_tokens != 0) > context:
             raise PromptTooLong(job.prompt_field, len(tokens), context)
-        return tokens.tolist()  # type: ignore[no-any-return]
+        return self._tokenizer.as_list(tokens)
 
     def _markup(self, job: Job, chat: Chat, prompt: Prompt) -> Markup:
         may_call = chat.tools and chat.tool_choice.mode != "none"
@@ -123,7 +182,7 @@ class Preparer:
             chat.tool_choice.parallel,
         )
 
-    def _request(self, job: Job, chat: Chat | None, markup: Markup, scope: bytes) -> Request:
+    def _request(self, job: Job, chat: Chat | None, scope: bytes, check: Check) -> Request:
         """What all of the job's requests share."""
         settings, tokenizer = self._settings, self._tokenizer
         ignore_eos = settings.ignore_eos if job.ignore_eos is None else job.ignore_eos
@@ -133,9 +192,8 @@ class Preparer:
         return Request(
             prompt=[],
             max_tokens=0,
-            sampling=resolve_sampling(job, settings.sampling, tokenizer, banned),
+            sampling=resolve_sampling(job, settings.sampling, tokenizer, banned, check),
             stop_tokens=tokenizer.end_tokens,
-            constraint=self._constraints.build(self.shape(job), chat, markup.thinking),
             num_logprobs=job.num_logprobs and min(job.num_logprobs, len(tokenizer)),
             score_prompt=job.score_prompt,
             pooling=self._pooling if job.embed else None,
@@ -149,6 +207,12 @@ class Preparer:
         if job.num_logprobs is None:
             return most
         per_token = max(min(job.num_logprobs, len(self._tokenizer)), 1)
+        if job.score_prompt and prompt_size * per_token > MAX_PROMPT_LOGPROBS:
+            raise RequestError(
+                "logprobs",
+                f"one prompt passes the limit of {MAX_PROMPT_LOGPROBS} log-probabilities; "
+                "ask for fewer alternatives",
+            )
         room = MAX_LOGPROBS // (per_token * num_choices) - job.score_prompt * prompt_size
         if room < (1 if job.max_tokens is None else most):
             raise RequestError(
@@ -158,13 +222,11 @@ class Preparer:
             )
         return min(most, room)
 
-    def _budget(self, job: Job, chat: Chat | None, context: int) -> Budget | None:
+    def _budget(self, job: Job, context: int) -> Budget | None:
         tokens = job.reasoning_budget
         if tokens is None or tokens < 0:
             tokens = self._settings.reasoning_budget
         if tokens < 0:
             return None
         ending = self._tokenizer.encode(self._template.thought_ending).tolist()
-        return Budget(
-            tokens, ending, context, self._constraints.build(self.shape(job), chat, "over")
-        )
+        return Budget(tokens, ending, context)

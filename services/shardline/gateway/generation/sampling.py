@@ -5,10 +5,12 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from shardline.engine.request import Sampling
 from shardline.gateway.generation.job import Job
+from shardline.gateway.text.checks import Check
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.tokenizer import Tokenizer
 
@@ -26,12 +28,12 @@ _SAMPLERS: dict[str, dict[str, Any]] = {
 
 
 def resolve_sampling(
-    job: Job, defaults: Sampling, tokenizer: Tokenizer, banned: Sequence[int]
+    job: Job, defaults: Sampling, tokenizer: Tokenizer, banned: Sequence[int], check: Check
 ) -> Sampling:
     sampling = replace(defaults, **job.sampling)
     if job.samplers is not None:
         sampling = _keep_samplers(sampling, job.samplers)
-    biases = _biases(job, tokenizer) if job.logit_bias else defaults.logit_bias
+    biases = _biases(job, tokenizer, check) if job.logit_bias else defaults.logit_bias
     return replace(
         sampling,
         temperature=sampling.temperature if sampling.temperature >= _LEAST_TEMPERATURE else 0.0,
@@ -56,9 +58,15 @@ def _keep_samplers(sampling: Sampling, names: Sequence[str]) -> Sampling:
     return sampling
 
 
-def _biases(job: Job, tokenizer: Tokenizer) -> dict[int, float]:
+def _biases(job: Job, tokenizer: Tokenizer, check: Check) -> dict[int, float]:
     biases: dict[int, float] = {}
     for key, bias in job.logit_bias:
-        for token in tokenizer.encode_mixed([key], "logit_bias", parse_special=False).tolist():
-            biases[token] = biases.get(token, 0.0) + bias
+        if isinstance(key, int):
+            tokenizer.check(key, "logit_bias")
+            biases[key] = biases.get(key, 0.0) + bias
+            continue
+        check()
+        tokens, counts = np.unique(tokenizer.encode(key, False, check), return_counts=True)
+        for token, count in zip(tokens.tolist(), counts.tolist(), strict=True):
+            biases[token] = biases.get(token, 0.0) + count * bias
     return biases

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from shardline.fleet.fleet import Fleet
+from shardline.gateway.generation.constraints import Constraints
 from shardline.gateway.http.access import Keys
 from shardline.gateway.http.errors import EXPECTED_ERRORS, handle_error
 from shardline.gateway.http.exchange import ExchangeMiddleware
@@ -21,7 +22,11 @@ from shardline.model.checkpoint import Checkpoint
 
 
 def create_app(
-    settings: ApiSettings, checkpoint: Checkpoint, text: TextModel, fleet: Fleet
+    settings: ApiSettings,
+    checkpoint: Checkpoint,
+    text: TextModel,
+    constraints: Constraints,
+    fleet: Fleet,
 ) -> FastAPI:
     prefix = settings.api_prefix
     app = FastAPI(
@@ -32,7 +37,7 @@ def create_app(
         redoc_url=None,
         exception_handlers=dict.fromkeys(EXPECTED_ERRORS, handle_error),
     )
-    service = Service(settings, checkpoint, text, fleet)
+    service = Service(settings, checkpoint, text, constraints, fleet)
     routes = Routes(app, prefix, has_keys=bool(settings.api_keys))
     add_generating_routes(routes, service)
     add_text_routes(routes, service)
@@ -44,6 +49,7 @@ def create_app(
         ExchangeMiddleware,
         keys=Keys(settings.api_keys),
         metrics=service.metrics,
+        memory=service.memory,
         routes=routes.paths,
         open_routes=routes.open,
         quiet_routes=routes.quiet,

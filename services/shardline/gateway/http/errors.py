@@ -7,7 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from shardline.fleet.errors import QueueFull, Unavailable
-from shardline.gateway.dialects.base import Error, ErrorDetail, encode
+from shardline.gateway.dialects.base import Error, ErrorDetail
+from shardline.gateway.dialects.gaps import encode
 from shardline.gateway.generation.errors import GenerationFailed, PromptTooLong
 from shardline.gateway.text.errors import RequestError
 

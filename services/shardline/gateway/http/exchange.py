@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardline.gateway.generation.choice import Choice
+from shardline.gateway.generation.memory import Claim, Memory
 from shardline.gateway.http.access import Keys
 from shardline.gateway.http.errors import SHUTTING_DOWN, error_response
 from shardline.gateway.metrics.requests import Outcome, RequestMetrics
@@ -31,6 +32,7 @@ class Exchange:
     """One request and what became of it. Routes find it in `request.state.exchange`."""
 
     cache_scope: bytes
+    claim: Claim
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived_at: float = field(default_factory=time.monotonic)
     status: int = 0  # none sent yet
@@ -51,6 +53,7 @@ class ExchangeMiddleware:
     app: ASGIApp
     keys: Keys
     metrics: RequestMetrics
+    memory: Memory
     routes: Container[str]  # all other paths share one label
     open_routes: Container[str]  # answer without a key
     quiet_routes: Container[str]  # polled by machines: not counted, and logged only for debugging
@@ -60,7 +63,8 @@ class ExchangeMiddleware:
             await self.app(scope, receive, send)
             return
         cache_scope = self.keys.scope(scope["headers"])
-        exchange = scope.setdefault("state", {})["exchange"] = Exchange(cache_scope or b"")
+        exchange = Exchange(cache_scope or b"", Claim(self.memory))
+        scope.setdefault("state", {})["exchange"] = exchange
 
         async def stamp(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -82,6 +86,8 @@ class ExchangeMiddleware:
             await error_response(error)(scope, receive, stamp)
         finally:
             self._record(scope, exchange)
+            exchange.claim.resize(0)
+            exchange.choices = []  # An idle connection keeps its last scope.
 
     def _record(self, scope: Scope, exchange: Exchange) -> None:
         path, seconds = scope["path"], time.monotonic() - exchange.arrived_at

@@ -13,7 +13,8 @@ from fastapi.openapi.utils import get_openapi
 from starlette.requests import Request
 from starlette.responses import Response
 
-from shardline.gateway.dialects.base import Error, encode
+from shardline.gateway.dialects.base import Error
+from shardline.gateway.dialects.gaps import encode
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 

@@ -1,16 +1,17 @@
 """What all routes share, and the choice of where a request's slow parts run."""
 
-import asyncio
+import math
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from gguf import PoolingType
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
 from shardline.engine.request import Pooling
 from shardline.fleet.fleet import Fleet
+from shardline.gateway.generation.constraints import Constraints
+from shardline.gateway.generation.lanes import Lane, Lanes
+from shardline.gateway.generation.memory import Memory
 from shardline.gateway.generation.prepare import Preparer
 from shardline.gateway.generation.run import Generator
 from shardline.gateway.metrics.fleet import FleetCollector
@@ -19,21 +20,23 @@ from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
 
-T = TypeVar("T")
-
-_LARGE_BODY_BYTES = 256 << 10
-
 
 class Service:
     def __init__(
-        self, settings: ApiSettings, checkpoint: Checkpoint, text: TextModel, fleet: Fleet
+        self,
+        settings: ApiSettings,
+        checkpoint: Checkpoint,
+        text: TextModel,
+        constraints: Constraints,
+        fleet: Fleet,
     ) -> None:
         self.settings = settings
         self.checkpoint = checkpoint
         self.text = text
         self.fleet = fleet
         self.model_name = settings.aliases[0] if settings.aliases else checkpoint.path.name
-        self.preparer = Preparer(text, settings, settings.pooling or _file_pooling(checkpoint))
+        pooling = settings.pooling or _file_pooling(checkpoint)
+        self.preparer = Preparer(text, constraints, settings, pooling)
 
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
@@ -42,17 +45,17 @@ class Service:
         ProcessCollector(registry=self.registry)
         self.generator = Generator(fleet, text.tokenizer, self.metrics)
 
-        # Every busy thread competes with the event loop for the GIL, so there are few. Large
-        # bodies queue for a thread of their own, and small ones never wait behind them.
-        self._small_work = ThreadPoolExecutor(3, "prepare")
-        self._large_work = ThreadPoolExecutor(1, "prepare-large")
+        self.memory = Memory()
+        # Every busy thread competes with the event loop for the GIL, so there are few.
+        self.lanes = Lanes(
+            Lane("prepare", threads=3, max_bytes=256 << 10, seconds=0.1),
+            Lane("prepare-long", threads=1, max_bytes=2 << 20, seconds=0.5),
+            Lane("prepare-costly", threads=1, max_bytes=math.inf, seconds=math.inf),
+        )
+        self.writer = ThreadPoolExecutor(1, "write")  # of long replies, a slice of each in turn
         # The loop takes the GIL anew for each socket that is ready. At the default of 5 ms a
         # turn, one busy thread and 64 streams would hold a probe up for 300 ms.
         sys.setswitchinterval(0.0002)
-
-    async def in_thread(self, work: Callable[[], T], body_bytes: int) -> T:
-        pool = self._large_work if body_bytes > _LARGE_BODY_BYTES else self._small_work
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
 def _file_pooling(checkpoint: Checkpoint) -> Pooling:

@@ -7,7 +7,13 @@ from typing import Literal
 from shardline.engine.grammar import NO_FORCING
 from shardline.gateway.text.chat import Schema, Tool
 from shardline.gateway.text.gbnf import translate_gbnf
-from shardline.gateway.text.schemas import DEFINITION_KEYS, parameter_schemas, schema_types
+from shardline.gateway.text.references import check_chains
+from shardline.gateway.text.schemas import (
+    DEFINITION_KEYS,
+    parameter_schemas,
+    references,
+    schema_types,
+)
 from shardline.gateway.text.template import THINK_CLOSE, THINK_OPEN, Thinking
 from shardline.gateway.text.tool_formats import (
     CALL_CLOSE,
@@ -84,10 +90,13 @@ def build_grammar(shape: Shape | None, calls: Calls | None, lead: Lead) -> str:
 def _shape_grammar(shape: Shape) -> str:
     if isinstance(shape.source, str):
         return translate_gbnf(shape.source, shape.field)
+    _check_references(shape.source, shape.field)
     return f"start: {_json_rule(shape.source, _REPLY_OPTIONS)}"
 
 
 def _calls_grammar(calls: Calls) -> str:
+    for tool in calls.tools:
+        _check_references(tool.parameters, "tools")
     spelling = calls.spelling
     if isinstance(spelling, JsonFormat):
         bodies = [_json_call(tool, spelling) for tool in calls.tools]
@@ -131,6 +140,10 @@ def _tag_value(schema: object, root: Schema, tags: TagFormat) -> str:
             definitions = {key: root[key] for key in DEFINITION_KEYS if key in root}
             return f"{_json_rule(definitions | schema, _ARGUMENT_OPTIONS)} {closing}"
     return "text"
+
+
+def _check_references(schema: Schema, field: str) -> None:
+    check_chains("#", lambda pointer: references(pointer, schema), field)
 
 
 def _json_rule(schema: Schema, options: Schema) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shardline.engine.grammar import Vocabulary
 from shardline.gateway.text.sandbox import RenderError
 from shardline.gateway.text.template import CHATML, ChatTemplate
 from shardline.gateway.text.tokenizer import Tokenizer
@@ -13,6 +14,11 @@ from shardline.model.errors import ModelError
 class TextModel:
     tokenizer: Tokenizer
     template: ChatTemplate
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        tokenizer = self.tokenizer
+        return Vocabulary(tokenizer.pieces, tokenizer.control_tokens, tokenizer.end_tokens)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, chat_template: str | None = None) -> "TextModel":

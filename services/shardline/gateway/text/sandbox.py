@@ -3,9 +3,10 @@
 import json
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from datetime import datetime
+from itertools import islice
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -15,8 +16,12 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from shardline.gateway.text.checks import Check, carry_on
+
 MAX_RENDER_SECONDS = 3
 MAX_RENDERED_CHARACTERS = 32 << 20
+_CHECK_SECONDS = 0.005
+_BATCH_PARTS = 32
 
 
 class RenderError(Exception):
@@ -31,17 +36,12 @@ class Template:
         except (jinja2.TemplateSyntaxError, RecursionError) as error:
             raise RenderError(str(error)) from error
 
-    def render(self, variables: Mapping[str, object]) -> str:
-        parts, size = [], 0
+    def render(self, variables: Mapping[str, object], check: Check = carry_on) -> str:
         try:
-            with _deadline(time.monotonic() + MAX_RENDER_SECONDS):
-                for part in self._template.generate(variables):
-                    size += len(part)
-                    _check_size(size)
-                    parts.append(part)
+            with _watched(check):
+                return _join(self._template.generate(variables))
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RenderError(str(error)) from error
-        return "".join(parts)
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -77,14 +77,20 @@ class _GenerationTag(Extension):
 
 
 @contextmanager
-def _deadline(end: float) -> Iterator[None]:
-    """Interrupt this thread's template code at `end`. A loop need call nothing, so trace it."""
+def _watched(check: Check) -> Iterator[None]:
+    """Interrupt this thread's rendering in time. A loop need call nothing, so trace it."""
+    end = time.monotonic() + MAX_RENDER_SECONDS
+    due = time.monotonic() + _CHECK_SECONDS
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
-        if frame.f_code.co_filename != "<template>":
+        nonlocal due
+        if frame.f_code.co_filename != "<template>" and frame.f_code is not _join.__code__:
             return None
-        if time.monotonic() > end:
-            raise TimeoutError(f"rendering passed the limit of {MAX_RENDER_SECONDS} seconds")
+        if (now := time.monotonic()) > due:
+            if now > end:
+                raise TimeoutError(f"rendering passed the limit of {MAX_RENDER_SECONDS} seconds")
+            check()
+            due = now + _CHECK_SECONDS
         return trace
 
     previous = sys.gettrace()
@@ -95,6 +101,16 @@ def _deadline(end: float) -> Iterator[None]:
         sys.settrace(previous)
 
 
+def _join(parts: Iterable[str]) -> str:
+    """In batches, so that tracing this loop costs little."""
+    parts, kept, size = iter(parts), [], 0
+    while batch := list(islice(parts, _BATCH_PARTS)):
+        size += sum(map(len, batch))
+        _check_size(size)
+        kept.append("".join(batch))
+    return "".join(kept)
+
+
 def _check_size(size: int) -> None:
     if size > MAX_RENDERED_CHARACTERS:
         raise OverflowError(f"rendering passed the limit of {MAX_RENDERED_CHARACTERS} characters")
@@ -102,7 +118,9 @@ def _check_size(size: int) -> None:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which models never saw in training."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    # Indenting is slow, and can make a deep value hundreds of times as large.
+    return encoder.encode(value) if encoder.indent is None else _join(encoder.iterencode(value))
 
 
 def _raise_exception(message: str) -> NoReturn:

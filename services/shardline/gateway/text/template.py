@@ -8,10 +8,12 @@ from typing import Literal
 import msgspec
 
 from shardline.gateway.text.chat import Chat, Message, Tool, ToolCall
+from shardline.gateway.text.checks import Check, carry_on
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.sandbox import RenderError, Template
 from shardline.gateway.text.tool_formats import QWEN_JSON, recognize_format
 
+MAX_ARGUMENT_MARKS = 1 << 20
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
 CHATML = (
@@ -49,14 +51,15 @@ class ChatTemplate:
             [Message("user", "a"), Message("assistant", "b")]
         )
 
-    def render(self, chat: Chat, defaults: Mapping[str, object]) -> Prompt:
+    def render(self, chat: Chat, defaults: Mapping[str, object], check: Check = carry_on) -> Prompt:
         """The prompt for the next reply, or for the rest of a final assistant message."""
+        _check_arguments(chat.messages)
         messages = self._place_system_messages(chat.messages)
         last = messages[-1]
         continued = chat.add_generation_prompt and last.role == "assistant" and not last.tool_calls
         chat = replace(chat, messages=messages[:-1] if continued else messages)
         try:
-            text = self._render(chat, defaults)
+            text = self._render(chat, defaults, check)
         except RenderError as error:
             raise RequestError("messages", f"the chat template failed: {error}") from error
         # Messages may hold tags too, so only one at the very end is the template's.
@@ -82,7 +85,7 @@ class ChatTemplate:
             return "open"
         return "possible" if self.thinks and not started and THINK_CLOSE not in turn else "over"
 
-    def _render(self, chat: Chat, defaults: Mapping[str, object]) -> str:
+    def _render(self, chat: Chat, defaults: Mapping[str, object], check: Check) -> str:
         variables = {
             "enable_thinking": True,
             "date_string": datetime.now().strftime("%d %b %Y"),
@@ -94,13 +97,13 @@ class ChatTemplate:
         }
         if chat.tools:
             variables["tools"] = [_tool_variable(tool) for tool in chat.tools]
-        return self._template.render(variables)
+        return self._template.render(variables, check)
 
     def _shows_system_after(self, earlier: list[Message]) -> bool:
         probe = "A system message."
         chat = Chat([*earlier, Message("system", probe), Message("user", "c")])
         try:
-            return probe in self._render(chat, {})
+            return probe in self._render(chat, {}, carry_on)
         except RenderError:
             return False
 
@@ -109,7 +112,7 @@ class ChatTemplate:
 
         Late ones stay where they are, as the user's words, so that the cached prefix holds.
         """
-        placed: list[Message] = []
+        placed: list[list[Message]] = []  # each list becomes one message
         folding = False
         for message in messages:
             follows_folded, folding = folding, False
@@ -117,13 +120,26 @@ class ChatTemplate:
                 message = replace(message, role="system")
             if message.role == "system" and not self._takes_late_system:
                 folding = True
-                leads = not placed or placed[-1].role == "system"
+                leads = not placed or placed[-1][0].role == "system"
                 if not (leads and self.takes_system):
                     message = replace(message, role="user")
-            if (folding or follows_folded) and placed and placed[-1].role == message.role:
-                message = replace(message, content=f"{placed.pop().content}\n\n{message.content}")
-            placed.append(message)
-        return placed
+            if (folding or follows_folded) and placed and placed[-1][0].role == message.role:
+                placed[-1].append(message)
+            else:
+                placed.append([message])
+        return [_folded(run) if run[1:] else run[0] for run in placed]
+
+
+def _folded(messages: list[Message]) -> Message:
+    return replace(messages[-1], content="\n\n".join(message.content for message in messages))
+
+
+def _check_arguments(messages: list[Message]) -> None:
+    """Arguments are JSON within a string, where the limits on a body do not see their values."""
+    arguments = "".join([call.arguments for message in messages for call in message.tool_calls])
+    if sum(map(arguments.count, "[{,")) > MAX_ARGUMENT_MARKS:
+        problem = f"the calls' arguments pass the limit of {MAX_ARGUMENT_MARKS} brackets and commas"
+        raise RequestError("messages", problem)
 
 
 def _message_variable(message: Message) -> dict[str, object]:

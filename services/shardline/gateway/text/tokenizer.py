@@ -1,6 +1,7 @@
 """A GGUF file's vocabulary: text to ids, and ids to bytes."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -8,6 +9,7 @@ from gguf import TokenType
 from numpy.typing import NDArray
 from tokenizers import AddedToken, set_max_threads
 
+from shardline.gateway.text.checks import Check, carry_on
 from shardline.gateway.text.encoders import (
     SPACE,
     bpe_encoder,
@@ -16,6 +18,14 @@ from shardline.gateway.text.encoders import (
 )
 from shardline.gateway.text.errors import RequestError
 from shardline.model.checkpoint import Checkpoint
+
+Ids = NDArray[np.int32]
+
+_JOINED_TOKENS = 1 << 16  # Joining takes 80 bytes for each.
+_SLICE_CHARACTERS = 1 << 16
+MAX_UNBROKEN_CHARACTERS = 1 << 19
+_SEAM = re.compile(r" (?<=[^\W_] )[^\W_]")  # a space between words, which no token spans
+_LEAD = "\U0010ffff"  # merges with nothing
 
 # A file names at most one token of each kind, but a model may end its turn with any of these.
 END_KINDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -92,6 +102,7 @@ class Tokenizer:
             for token, kind in enumerate(types)
             if kind in _HIDDEN_TYPES and texts[token] not in MARKUP
         ).union(self.end_tokens)
+        self._ids = np.arange(len(texts)).astype(object)
         self.markup_tokens = {text: ids[text] for text in MARKUP if text in ids}
 
         if pre is None:
@@ -117,43 +128,82 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self.pieces)
 
-    def encode(self, text: str, parse_special: bool = True) -> NDArray[np.int64]:
-        """The text's ids, without BOS. An array, as a list of millions would hold the GIL."""
+    def encode(self, text: str, parse_special: bool = True, check: Check = carry_on) -> Ids:
+        """The text's ids, without BOS. An array, as a list of millions would hold the GIL.
+
+        The encoder takes up to 56 bytes for each byte, so a long text goes through it in slices.
+        """
+        slices = _slices(text)
+        runs = [self._encode(next(slices), parse_special)]
+        for part in slices:
+            check()
+            # SentencePiece would put a space in front, so give it something else to lead.
+            lead = _LEAD if self.is_sentencepiece else ""
+            skipped = len(self._encode(lead, parse_special))
+            runs.append(self._encode(lead + part, parse_special)[skipped:])
+        return np.concatenate(runs) if runs[1:] else runs[0]
+
+    def _encode(self, text: str, parse_special: bool) -> Ids:
         encoding = self._encoder.encode(text, encode_special_tokens=not parse_special)
         tokens = np.from_dlpack(encoding.ids_dlpack)
-        return np.asarray(tokens[tokens < len(self)], np.int64)
+        return np.asarray(tokens[tokens < len(self)], np.int32)
 
     def encode_mixed(
-        self, items: Sequence[str | int], field: str, parse_special: bool = True
-    ) -> NDArray[np.int64]:
+        self,
+        items: Sequence[str | int],
+        field: str,
+        parse_special: bool = True,
+        check: Check = carry_on,
+    ) -> Ids:
         """The ids of a request's `field`, which holds texts and ids."""
-        runs = [np.empty(0, np.int64)]
+        runs: list[Ids] = []
         for kind, run in groupby(items, type):
             if kind is str:
-                runs += (self.encode(str(text), parse_special) for text in run)
+                for text in run:
+                    check()
+                    runs.append(self.encode(str(text), parse_special, check))
             else:
-                runs.append(np.fromiter(run, np.int64))
+                runs.append(np.fromiter(run, np.int32))
                 self.check(runs[-1].max(), field)
-        return np.concatenate(runs)
+        return runs[0] if len(runs) == 1 else np.concatenate([np.empty(0, np.int32), *runs])
+
+    def as_list(self, tokens: Ids) -> list[int]:
+        """All lists share one object for each id, which takes a fifth of the memory."""
+        return self._ids[tokens].tolist()  # type: ignore[no-any-return]
 
     def check(self, token: int, field: str) -> None:
         if token >= len(self):
             raise RequestError(field, f"token {token} is outside the vocabulary of {len(self)}")
 
-    def add_special(self, tokens: NDArray[np.int64], eos: bool) -> NDArray[np.int64]:
+    def add_special(self, tokens: Ids, eos: bool) -> Ids:
         """Add the BOS, and with `eos` the EOS, that the file asks for and `tokens` lacks."""
         if self.add_bos and self.bos is not None and self.bos not in tokens[:1]:
             tokens = np.insert(tokens, 0, self.bos)
         if eos and self.add_eos and self.eos is not None and self.eos not in tokens[-1:]:
-            tokens = np.append(tokens, self.eos)
+            tokens = np.insert(tokens, len(tokens), self.eos)
         return tokens
 
     def decode(self, tokens: list[int]) -> str:
         """The text with control tokens spelled out, and U+FFFD for invalid UTF-8."""
-        return b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
+        data = bytearray()
+        for start in range(0, len(tokens), _JOINED_TOKENS):
+            data += b"".join([self.pieces[each] for each in tokens[start : start + _JOINED_TOKENS]])
+        return data.decode(errors="replace")
 
     def spell(self, token: int | None) -> str:
         return "" if token is None else self.decode([token])
+
+
+def _slices(text: str) -> Iterator[str]:
+    start = 0
+    while True:
+        earliest = start + _SLICE_CHARACTERS
+        seam = _SEAM.search(text, earliest, earliest + MAX_UNBROKEN_CHARACTERS)
+        end = seam.start() if seam else earliest + MAX_UNBROKEN_CHARACTERS
+        yield text[start:end]
+        if end >= len(text):
+            return
+        start = end
 
 
 def _named_tokens(checkpoint: Checkpoint, size: int) -> dict[str, int]:

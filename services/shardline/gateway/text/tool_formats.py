@@ -1,21 +1,19 @@
 """The ways in which model families spell a tool call, and how a template gives its own away."""
 
-from dataclasses import dataclass
+import msgspec
 
 CALL_OPEN = "<tool_call>"
 CALL_CLOSE = "</tool_call>"
 
 
-@dataclass(frozen=True)
-class JsonFormat:
+class JsonFormat(msgspec.Struct, frozen=True, tag=True):
     """A JSON object with the tool's name and its arguments."""
 
     arguments_key: str
     tagged: bool  # whether it stands in <tool_call> tags, or is the whole reply
 
 
-@dataclass(frozen=True)
-class TagFormat:
+class TagFormat(msgspec.Struct, frozen=True, tag=True):
     """Inside <tool_call> tags, the name and each argument stand between these strings.
 
     Strings are written bare and other values as JSON, so only the tool's schema gives the type.

@@ -15,15 +15,18 @@ from shardline.gateway.dialects.embeddings import (
     NativeEmbedding,
     NativeEmbeddingRequest,
 )
+from shardline.gateway.dialects.gaps import encode
 from shardline.gateway.dialects.native import NATIVE_RESULTS, NativeRequest
 from shardline.gateway.dialects.openai import Completion
 from shardline.gateway.dialects.responses import ResponsesRequest
 from shardline.gateway.dialects.responses_reply import ResponseResult
-from shardline.gateway.generation.job import Job
-from shardline.gateway.generation.prepare import Task
+from shardline.gateway.generation.lanes import Allowance
+from shardline.gateway.generation.prepare import Prepared
 from shardline.gateway.http.body import decode_body, read_body
+from shardline.gateway.http.census import Census
 from shardline.gateway.http.delivery import Delivery
 from shardline.gateway.http.exchange import Exchange
+from shardline.gateway.http.presence import while_connected
 from shardline.gateway.http.routing import EVENT_STREAM, Endpoint, Routes
 from shardline.gateway.http.service import Service
 from shardline.gateway.text.chat import Chat
@@ -60,27 +63,56 @@ def add_generating_routes(routes: Routes, service: Service) -> None:
 def _endpoint(service: Service, kind: type[Body]) -> Endpoint:
     async def generate(request: Request) -> Response:
         exchange: Exchange = request.state.exchange
-        body, tasks = await _prepare(service, await read_body(request), kind, exchange.cache_scope)
-        generation = service.generator.start(tasks, exchange.arrived_at)
+        body, prepared = await _prepare(service, request, kind)
+        tasks = prepared.tasks
+        if prepared.draft:
+            async with while_connected(request.receive):
+                tasks = await service.preparer.constrain(prepared)
+            exchange.claim.resize(exchange.claim.size + tasks[0].grammar_bytes)
+        generation = service.generator.start(tasks, exchange.arrived_at, exchange.claim)
         exchange.choices = generation.choices
         origin = Origin(exchange.id, service.model_name, service.text.tokenizer)
         reply = body.reply(origin, generation.choices)
-        return Delivery(generation, reply, body.is_streamed, exchange)
+        return Delivery(generation, reply, body.is_streamed, exchange, service.writer)
 
     return generate
 
 
-async def _prepare(
-    service: Service, raw: bytearray, kind: type[Body], cache_scope: bytes
-) -> tuple[Body, list[Task]]:
-    def translate() -> tuple[Body, Job]:
+async def _prepare(service: Service, request: Request, kind: type[Body]) -> tuple[Body, Prepared]:
+    """Also sets the request's claim to what it holds from here on."""
+    exchange: Exchange = request.state.exchange
+    preparer, claim = service.preparer, exchange.claim
+    raw = await read_body(request, claim)
+    if len(raw) <= _INLINE_BODY_BYTES:
         body = decode_body(raw, kind)
-        return body, body.job()
+        job = body.job()
+        prepare = partial(preparer.prepare, job, service.fleet.context, exchange.cache_scope)
+        if preparer.is_quick(job):
+            prepared = prepare()
+        else:
+            async with while_connected(request.receive):
+                prepared = await service.lanes.run(lambda limit: prepare(limit.check), len(raw))
+        claim.resize(claim.size + prepared.size)
+        return body, prepared
 
-    is_small = len(raw) <= _INLINE_BODY_BYTES
-    body, job = translate() if is_small else await service.in_thread(translate, len(raw))
-    prepare = partial(service.preparer.prepare, job, service.fleet.context, cache_scope)
-    # However short they are, templates and grammars may take long.
-    if is_small and service.preparer.shape(job) is None and not isinstance(job.prompts, Chat):
-        return body, prepare()
-    return body, await service.in_thread(prepare, len(raw))
+    context, decoded_bytes = service.fleet.context, claim.size - len(raw)
+
+    def work(allowance: Allowance) -> tuple[Body, Prepared, int]:
+        body = decode_body(raw, kind)
+        job = body.job()
+        prepared = preparer.prepare(job, context, exchange.cache_scope, allowance.check)
+        is_chat = isinstance(job.prompts, Chat)
+        return body, prepared, _drop(body, job.prompt_field) if is_chat else decoded_bytes
+
+    async with while_connected(request.receive):
+        body, prepared, body_bytes = await service.lanes.run(work, len(raw))
+    claim.resize(body_bytes + prepared.size)
+    return body, prepared
+
+
+def _drop(body: Body, field: str) -> int:
+    """Free a conversation, which no reply needs. Returns the bytes that the body still takes."""
+    setattr(body, field, [])
+    census = Census()
+    census.add(encode(body))
+    return census.decoded_bytes

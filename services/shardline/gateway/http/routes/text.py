@@ -1,25 +1,31 @@
 """The routes that need the tokenizer or the template, but no replica."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from shardline.gateway.dialects.anthropic import MessagesRequest, TokenCount
-from shardline.gateway.dialects.base import encode
 from shardline.gateway.dialects.chat import ChatRequest
-from shardline.gateway.dialects.options import TokenId
-from shardline.gateway.http.body import decode_body, read_body
-from shardline.gateway.http.routing import Routes, json_response
+from shardline.gateway.dialects.gaps import Gaps, encode
+from shardline.gateway.dialects.options import TokenId, check_texts
+from shardline.gateway.generation.lanes import Allowance
+from shardline.gateway.generation.memory import Claim
+from shardline.gateway.http.body import MAX_BODY_BYTES, decode_body, read_body
+from shardline.gateway.http.output import Output
+from shardline.gateway.http.presence import while_connected
+from shardline.gateway.http.routing import Routes
 from shardline.gateway.http.service import Service
+from shardline.gateway.text.checks import Check
+from shardline.gateway.text.errors import RequestError
+from shardline.gateway.text.tokenizer import Ids
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 _SLICE_TOKENS = 1 << 13
 
@@ -52,62 +58,80 @@ class AppliedTemplate(msgspec.Struct):
     prompt: str
 
 
+@dataclass(frozen=True)
+class _Answer:
+    encoded: bytes
+    gaps: Gaps = field(default_factory=Gaps)
+    gap_bytes: int = 0  # what the gaps are filled from
+
+
+class _Delivery(Response):
+    def __init__(self, answer: _Answer, writer: Executor) -> None:
+        super().__init__()
+        self._answer = answer
+        self._writer = writer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with while_connected(receive):
+            await Output(send, self._answer.gaps, self._writer).json(self._answer.encoded)
+
+
 def add_text_routes(routes: Routes, service: Service) -> None:
     tokenizer, preparer = service.text.tokenizer, service.preparer
 
-    async def in_thread(request: Request, kind: type[T], work: Callable[[T], R]) -> R:
-        raw = await read_body(request)
-        return await service.in_thread(lambda: work(decode_body(raw, kind)), len(raw))
-
-    def answer(
-        path: str, summary: str, takes: type[T], gives: type[R], work: Callable[[T], R]
+    def add(
+        path: str, summary: str, takes: type[T], gives: type, work: Callable[[T, Check], _Answer]
     ) -> None:
         async def endpoint(request: Request) -> Response:
-            return json_response(await in_thread(request, takes, work))
+            claim: Claim = request.state.exchange.claim
+            raw = await read_body(request, claim)
+
+            def answer(allowance: Allowance) -> _Answer:
+                return work(decode_body(raw, takes), allowance.check)
+
+            async with while_connected(request.receive):
+                made = await service.lanes.run(answer, len(raw))
+            claim.resize(len(made.encoded) + made.gap_bytes)
+            return _Delivery(made, service.writer)
 
         routes.add(path, endpoint, summary, takes=takes, gives=gives)
 
-    def find_ids(body: TokenizeRequest) -> tuple[NDArray[np.int64], bool]:
+    def tokenize(body: TokenizeRequest, check: Check) -> _Answer:
         content = [body.content] if isinstance(body.content, str) else body.content
-        tokens = tokenizer.encode_mixed(content, "content", body.parse_special)
+        check_texts(content, "content")
+        tokens = tokenizer.encode_mixed(content, "content", body.parse_special, check)
         if body.add_special:
             tokens = tokenizer.add_special(tokens, eos=True)
-        return tokens, body.with_pieces
+        gaps, items = Gaps(), _items(tokens, tokenizer.pieces if body.with_pieces else None)
+        weight = len(tokens) if body.with_pieces else len(tokens) // 16
+        return _Answer(encode(Tokens(gaps.later(items, len(tokens), weight))), gaps, tokens.nbytes)
 
-    async def tokenize(request: Request) -> Response:
-        tokens, with_pieces = await in_thread(request, TokenizeRequest, find_ids)
-        parts = _write_tokens(tokens, tokenizer.pieces if with_pieces else None)
-        return StreamingResponse(parts, media_type="application/json")
-
-    def detokenize(body: DetokenizeRequest) -> Detokenized:
+    def detokenize(body: DetokenizeRequest, check: Check) -> _Answer:
         tokenizer.check(max(body.tokens, default=0), "tokens")
-        return Detokenized(tokenizer.decode(body.tokens))
+        if sum(len(tokenizer.pieces[token]) for token in body.tokens) > MAX_BODY_BYTES:
+            raise RequestError("tokens", f"their text passes the limit of {MAX_BODY_BYTES} bytes")
+        return _Answer(encode(Detokenized(tokenizer.decode(body.tokens))))
 
-    def apply_template(body: ChatRequest) -> AppliedTemplate:
+    def apply_template(body: ChatRequest, check: Check) -> _Answer:
         """Without the BOS that tokenizing adds, so that the prompt can go to /completion."""
         bos = tokenizer.spell(tokenizer.bos) if tokenizer.add_bos else ""
-        return AppliedTemplate(preparer.render(body.chat()).text.removeprefix(bos))
+        prompt = preparer.render(body.chat(), check).text
+        return _Answer(encode(AppliedTemplate(prompt.removeprefix(bos))))
 
-    def count_tokens(body: MessagesRequest) -> TokenCount:
-        return TokenCount(len(preparer.tokenize([preparer.render(body.chat()).text], "messages")))
+    def count_tokens(body: MessagesRequest, check: Check) -> _Answer:
+        prompt = preparer.render(body.chat(), check).text
+        return _Answer(encode(TokenCount(len(preparer.tokenize([prompt], "messages", check)))))
 
-    routes.add("/tokenize", tokenize, "Text to token ids", takes=TokenizeRequest, gives=Tokens)
-    answer("/detokenize", "Token ids to text", DetokenizeRequest, Detokenized, detokenize)
-    answer("/apply-template", "A chat's prompt", ChatRequest, AppliedTemplate, apply_template)
-    answer("/v1/messages/count_tokens", "A chat's size", MessagesRequest, TokenCount, count_tokens)
+    add("/tokenize", "Text to token ids", TokenizeRequest, Tokens, tokenize)
+    add("/detokenize", "Token ids to text", DetokenizeRequest, Detokenized, detokenize)
+    add("/apply-template", "A chat's prompt", ChatRequest, AppliedTemplate, apply_template)
+    add("/v1/messages/count_tokens", "A chat's size", MessagesRequest, TokenCount, count_tokens)
 
 
-async def _write_tokens(
-    tokens: NDArray[np.int64], pieces: list[bytes] | None
-) -> AsyncIterator[bytes]:
-    """`Tokens` as JSON, one slice for each turn of the event loop, since there may be millions."""
-    yield b'{"tokens":['
+def _items(tokens: Ids, pieces: list[bytes] | None) -> Iterator[int | TokenPiece]:
     for start in range(0, len(tokens), _SLICE_TOKENS):
         ids = tokens[start : start + _SLICE_TOKENS].tolist()
-        items = [_piece(token, pieces[token]) for token in ids] if pieces else ids
-        yield (b"," if start else b"") + encode(items)[1:-1]
-        await asyncio.sleep(0)
-    yield b"]}"
+        yield from (_piece(token, pieces[token]) for token in ids) if pieces else ids
 
 
 def _piece(token: int, piece: bytes) -> TokenPiece:

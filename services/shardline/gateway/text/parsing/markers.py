@@ -19,24 +19,3 @@ def find_marker(text: str, markers: Sequence[str]) -> tuple[int, str | None]:
         if at >= 0:
             hold = at
     return hold, None
-
-
-class StopStrings:
-    """Passes text on up to the first stop string, and holds back what may start one."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
-        self.matched: str | None = None
-
-    def feed(self, text: str) -> str:
-        if not self._stops:
-            return text
-        text = self._held + text
-        at, self.matched = find_marker(text, self._stops)
-        self._held = "" if self.matched else text[at:]
-        return text[:at]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held

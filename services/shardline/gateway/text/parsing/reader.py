@@ -32,8 +32,11 @@ class Reader:
 
     def sees(self, literal: str) -> Parse[bool]:
         """Whether `literal` comes next, after any white space. Reads nothing."""
+        space: list[str] = []
         while not self.ended and literal[:-1].startswith(self.text.lstrip()):
+            space.append(self._take_space(len(self.text)))
             yield
+        self.text = "".join(space) + self.text
         return self.text.lstrip().startswith(literal)
 
     def accept(self, literal: str) -> Parse[bool]:
@@ -55,16 +58,20 @@ class Reader:
 
         `trim` drops the white space before the marker.
         """
+        space: list[str] = []
         while True:
             at, marker = find_marker(self.text, markers)
             if marker is None and self.ended:
-                sink(self.take(len(self.text)))
+                sink("".join(space) + self.take(len(self.text)))
                 return None
-            passed = len(self.text[:at].rstrip()) if trim else at
-            sink(self.take(passed))
+            if passed := len(self.text[:at].rstrip()) if trim else at:
+                sink("".join(space) + self.take(passed))
+                space.clear()
             if marker is not None:
                 self.take(at - passed + len(marker))
                 return marker
+            if at > passed:
+                space.append(self._take_space(at - passed))
             yield
 
     def collect(self, *markers: str) -> Parse[tuple[str, str | None]]:
@@ -72,3 +79,7 @@ class Reader:
         parts: list[str] = []
         marker = yield from self.until(markers, parts.append)
         return "".join(parts), marker
+
+    def _take_space(self, most: int) -> str:
+        """White space that waits is set aside, or each new token would scan all of it again."""
+        return self.take(most - len(self.text[:most].lstrip()))

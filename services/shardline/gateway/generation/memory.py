@@ -1,0 +1,55 @@
+"""The memory that all requests may hold together, and each one's share of it.
+
+A request may hold only as much as it leaves free. So large ones run out of room first, and small
+ones still find some.
+"""
+
+from shardline.fleet.errors import QueueFull
+from shardline.gateway.text.errors import RequestError
+
+ADMISSION_BYTES = 512 << 20
+# Replies that have begun may take this much more, so that no burst of arrivals ends them.
+REPLY_BYTES = 256 << 20
+
+
+class Memory:
+    """It and its claims belong to the event loop's thread."""
+
+    def __init__(self) -> None:
+        self.claimed = 0
+
+
+class Claim:
+    """What one request holds, by estimate."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.size = 0
+        self._memory = memory
+
+    def resize(self, size: int) -> None:
+        """Before the reply begins. Raises if it grows and there is no room."""
+        is_growing = size > self.size
+        self.add(size - self.size)
+        if is_growing:
+            self._check(ADMISSION_BYTES)
+
+    def grow(self, size: int) -> None:
+        """For the reply. Raises if there is no room."""
+        if not self.add(size):
+            self._check(ADMISSION_BYTES + REPLY_BYTES)
+
+    def add(self, size: int) -> bool:
+        """Count what cannot be refused, or give some back. Says whether a reply has room left."""
+        self.size += size
+        self._memory.claimed += size
+        return self._memory.claimed + self.size <= ADMISSION_BYTES + REPLY_BYTES
+
+    def _check(self, total: int) -> None:
+        if 2 * self.size > total:
+            problem = f"the request passes the limit of {total >> 21} MiB of the gateway's memory"
+            raise RequestError("body", f"{problem}; ask for less at once")
+        if self._memory.claimed + self.size > total:
+            raise QueueFull(
+                f"Requests hold too much of the {total >> 20} MiB that the gateway has for them; "
+                "try again shortly."
+            )
