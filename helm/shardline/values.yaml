@@ -9,6 +9,7 @@ model:
   # USER/REPO[:QUANT] on the Hugging Face hub. It is not used if there is a volume.
   hub: HuggingFaceTB/SmolLM2-135M-Instruct
   # A volume source that holds the model, such as {persistentVolumeClaim: {claimName: models}}.
+  # It is attached read-only, so the pods' user must be able to read the file as it is.
   volume: {}
   # The GGUF file in the volume, or an exact file in the repository.
   file: ""
@@ -81,9 +82,19 @@ ingress:
   className: ""
   host: ""
   tlsSecret: ""
-  # Requests that agree in all of these go to the same pod. With [], they are spread evenly.
-  affinityHeaders: [X-Conversation-Id, Authorization, X-Api-Key]
+  # Requests that agree in all of these go to the same pod, and those with none to the least busy.
+  affinityHeaders: [X-Conversation-Id, X-Claude-Code-Session-Id, Session-Id, X-Session-Id, X-Session-Affinity]
   annotations: {}
+  # HAProxy pods behind the Ingress, which make that choice.
+  router:
+    enabled: auto  # true, false, or auto: true unless the Ingress is already running without them
+    image: haproxy:3.2
+    replicas: 2
+    clusterDomain: cluster.local
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+    nodeSelector: {}
+    tolerations: []
 
 monitoring:
   serviceMonitor: false  # these two need the Prometheus Operator

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import socket
 import subprocess
 import sys
 
@@ -59,6 +60,13 @@ def test_cpu_moe_is_refused_with_the_largest_ngl_that_fits(run, large):
     layers = int(re.search(r"--n-cpu-moe .* Use -ngl (\d+)", message)[1])
     run("plan", "-m", large, "-ngl", layers, "-ncmoe", 0)
     assert "too full" in run("plan", "-m", large, "-ngl", layers + 1, status=1).err
+
+
+@pytest.mark.parametrize(("ipv6", "host"), [(True, "::"), (False, "0.0.0.0")])
+def test_every_address_means_ipv4_on_a_kernel_without_ipv6(run, large, monkeypatch, ipv6, host):
+    monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: ipv6)
+    monkeypatch.setattr("shardline.gateway.serve.serve", lambda *given: given[-2] != host)
+    run("serve", "-m", large, "--host", "::")
 
 
 def test_rope_flags_stretch_the_context(run, tmp_path):

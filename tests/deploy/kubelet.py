@@ -22,6 +22,8 @@ _OWN_FOLDERS = {"dev", "proc", "tmp", "cache", "models"}
 class Kubelet:
     """`image` has a `folder` and an `env`. The folder `claims/NAME` is the claim of that name."""
 
+    network = "10.77.0."
+
     def __init__(self, folder, image, secret, stack):
         self.secret = {key: base64.b64decode(value).decode() for key, value in secret.items()}
         self._folder, self._image, self._stack = folder, image, stack
@@ -32,8 +34,8 @@ class Kubelet:
     def start(self, pod):
         """Its containers in order, each once the one before has passed its startup probe."""
         name, spec = pod["metadata"]["name"], pod["spec"]
-        ip = self._ips[name] = f"10.77.0.{len(self._ips) + 1}"
-        run("ip", "address", "add", f"{ip}/32", "dev", "lo")
+        ip = self._ips[name] = f"{self.network}{len(self._ips) + 1}"
+        run("ip", "address", "add", ip, "dev", "lo", *["nodad"] * (":" in ip))
         with self._hosts.open("a") as hosts:
             domain = f"{spec.get('subdomain')}.{pod['metadata']['namespace']}.svc"
             print(ip, f"{name}.{domain}" * ("hostname" in spec), name, file=hosts)
@@ -60,7 +62,7 @@ class Kubelet:
                 with socket.create_connection((program.ip, probe["tcpSocket"]["port"])):
                     return True
             ports = {each["name"]: each["containerPort"] for each in program.container["ports"]}
-            url = f"http://{program.ip}:{ports[probe['httpGet']['port']]}{probe['httpGet']['path']}"
+            url = base_url(program, ports[probe["httpGet"]["port"]]) + probe["httpGet"]["path"]
             return httpx.get(url, trust_env=False).is_success
         return False
 
@@ -105,6 +107,10 @@ class Kubelet:
         for variable in env.items():
             words += ["--setenv", *variable]
         return list(map(str, words))
+
+
+def base_url(program, port):
+    return str(httpx.URL(scheme="http", host=program.ip, port=port))
 
 
 def _expand(text, env):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.deploy.kubelet import Kubelet
+from tests.deploy.kubelet import Kubelet, base_url
 from tests.deploy.tools import run
 from tests.support.hub import Hub
 from tests.support.models import write_model
@@ -20,7 +20,7 @@ def serve_and_drain(kubelet, server):
     """Returns the stages' devices and nodes."""
     for kind in ("startupProbe", "readinessProbe", "livenessProbe"):
         wait_for(lambda kind=kind: kubelet.probe(server, kind), kind)
-    with httpx.Client(base_url=f"http://{server.ip}:8080", timeout=120, trust_env=False) as client:
+    with httpx.Client(base_url=base_url(server, 8080), timeout=120, trust_env=False) as client:
         assert client.post("/v1/chat/completions", json=CHAT).status_code == 401
         client.headers["Authorization"] = f"Bearer {kubelet.secret['api-key']}"
         [replica] = client.get("/cluster").json()["replicas"]
@@ -45,6 +45,7 @@ def gpu(kubelet, pods):
 
 
 def multi_node(kubelet, pods):
+    kubelet.network = "fd77::"
     head, server = kubelet.start(pods[0])
     [member] = kubelet.start(pods[1])
     assert not kubelet.probe(member, "readinessProbe")

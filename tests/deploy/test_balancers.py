@@ -1,5 +1,6 @@
-"""The shipped HAProxy and nginx configs, before two real servers."""
+"""The shipped HAProxy and nginx configs, and the chart's router, before two real servers."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -8,7 +9,8 @@ import httpx
 import pytest
 
 from shardline.kernels.batch import PAGE_TOKENS
-from tests.deploy.tools import DEPLOY, edited, free_ports, tool
+from tests.deploy.names import NameServer
+from tests.deploy.tools import DEPLOY, edited, free_ports, render, tool
 from tests.deploy.traffic import KEYS, STEP_SECONDS, ask, client_of, load, question
 from tests.support.server import Program, wait_for
 
@@ -29,28 +31,53 @@ def is_healthy(url):
         return client.get("/health").is_success
 
 
+def router_config(pair, port, names):
+    """Pods differ in their addresses, and these servers in their ports, so each has a name."""
+    [config] = [
+        each["data"]["haproxy.cfg"]
+        for each in render("production")
+        if "haproxy.cfg" in each.get("data", ())
+    ]
+    pods = (
+        r"(    server-template pod) 64 llm-shardline-ingress-servers.ai.svc.cluster.local:8080(.*)"
+    )
+    both = "\n".join(rf"\g<1>{n}- 2 pods{n}.test:{port}\2" for n, port in enumerate(pair.ports))
+    config, count = re.subn(pods, both, config)
+    assert count == 2
+    config = config.replace("parse-resolv-conf", f"nameserver test {names.address}")
+    return config.replace("llm-shardline:8080", "127.0.0.1:1").replace(':8080"', f':{port}"')
+
+
 @pytest.fixture(scope="module")
 def balancers(pair, tmp_path_factory):
     folder = tmp_path_factory.mktemp("balancers")
-    haproxy, nginx = (f"127.0.0.1:{port}" for port in free_ports(2))
+    haproxy, nginx, router = (f"127.0.0.1:{port}" for port in free_ports(3))
+    names = NameServer()
     files = {
+        "router.cfg": router_config(pair, router.partition(":")[2], names),
         "haproxy.cfg": edited(DEPLOY / "haproxy.cfg", pair.addresses | {" :8080": f" {haproxy}"}),
         "shardline.conf": edited(DEPLOY / "nginx.conf", pair.addresses | {" 8080": f" {nginx}"}),
         "nginx.conf": NGINX_MAIN,
     }
     for name, text in files.items():
         (folder / name).write_text(text)
-    with ExitStack() as stack:
+    with names, ExitStack() as stack:
+        pod = {"POD_IP": "127.0.0.1"}
+        stack.enter_context(Program(tool("haproxy"), "-f", folder / "router.cfg", env=pod))
         stack.enter_context(Program(tool("haproxy"), "-f", folder / "haproxy.cfg"))
         stack.enter_context(
             Program(tool("nginx"), "-e", "stderr", "-p", folder, "-c", "nginx.conf")
         )
-        urls = {"haproxy": f"http://{haproxy}", "nginx": f"http://{nginx}"}
+        urls = {
+            "haproxy": f"http://{haproxy}",
+            "nginx": f"http://{nginx}",
+            "router": f"http://{router}",
+        }
         wait_for(lambda: all(map(is_healthy, urls.values())), "the balancers", 30)
         yield urls
 
 
-@pytest.fixture(params=["haproxy", "nginx"])
+@pytest.fixture(params=["haproxy", "nginx", "router"])
 def url(balancers, request):
     return balancers[request.param]
 
@@ -70,15 +97,19 @@ def test_tokens_arrive_as_they_are_made(url):
     assert arrivals[-1] - arrivals[0] > tokens * STEP_SECONDS / 3
 
 
-@pytest.mark.parametrize("header", ["X-Conversation-Id", "Authorization", "X-Api-Key"])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "X-Conversation-Id",
+        "X-Claude-Code-Session-Id",
+        "session-id",
+        "X-Session-Id",
+        "x-session-affinity",
+    ],
+)
 def test_turns_return_to_their_cache(pair, url, header):
     def converse(key):
-        # Conversations that have an id all share one key.
-        headers = {
-            "X-Conversation-Id": {"X-Api-Key": KEYS[0], header: key},
-            "Authorization": {header: f"Bearer {key}"},
-            "X-Api-Key": {header: key},
-        }[header]
+        headers = {"X-Api-Key": KEYS[0], header: key}  # all conversations share one key
         messages, servers, known = [], set(), 0
         for turn in range(3):
             messages.append({"role": "user", "content": f"{key} {header} {url} {turn}"})
@@ -95,6 +126,14 @@ def test_turns_return_to_their_cache(pair, url, header):
         assert set(pool.map(converse, KEYS)) == {0, 1}
 
 
+def test_other_requests_of_one_key_avoid_a_busy_server(pair, url):
+    body = question(3000, stream=True)
+    with client_of(url) as client:
+        with client.stream("POST", "/v1/chat/completions", json=body) as long:
+            [idle] = {server_of(pair, ask(client, question(1))[0]) for _ in range(6)}
+        assert server_of(pair, long.headers["X-Request-Id"]) != idle
+
+
 def test_a_client_that_leaves_frees_its_place(pair, url):
     def cancelled():
         return sum(server.log.count('outcome="cancelled"') for server in pair.servers)
@@ -105,10 +144,11 @@ def test_a_client_that_leaves_frees_its_place(pair, url):
     wait_for(lambda: cancelled() == before + 1, "the server to notice", 30)
 
 
-def test_the_largest_body_passes_and_metrics_do_not(url):
+def test_the_largest_body_passes_and_metrics_do_not(balancers, url):
     with client_of(url) as client:
         ask(client, question(1, padding="x" * (15 << 20)))
-        assert client.get("/metrics").status_code == 404
+        # The chart leaves them to the API key and to `monitoring.publicMetrics`.
+        assert client.get("/metrics").status_code == (200 if url == balancers["router"] else 404)
 
 
 def test_a_rolling_restart_under_load_loses_no_request(pair, balancers):

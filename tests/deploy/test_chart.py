@@ -1,6 +1,5 @@
 """What the chart renders, and what it refuses."""
 
-import json
 import random
 import tomllib
 
@@ -9,13 +8,7 @@ import yaml
 
 from shardline.cli import flags
 from shardline.cli.parser import parse
-from tests.deploy.tools import CHART, ROOT, Refused, run
-
-
-def render(example=None, **values):
-    files = ["--values", CHART / "examples" / f"{example}.yaml"] if example else []
-    command = ("template", "llm", CHART, "--namespace=ai", "--kube-version=1.30.0", *files)
-    return list(yaml.safe_load_all(run("helm", *command, "--values=-", input=json.dumps(values))))
+from tests.deploy.tools import CHART, ROOT, Refused, render, run
 
 
 def specs(objects, *kinds):
@@ -23,7 +16,9 @@ def specs(objects, *kinds):
 
 
 def pods(objects):
-    return [spec["template"]["spec"] for spec in specs(objects, "Deployment", "StatefulSet")]
+    """Those of the pools."""
+    templates = [spec["template"] for spec in specs(objects, "Deployment", "StatefulSet")]
+    return [each["spec"] for each in templates if "shardline/pool" in each["metadata"]["labels"]]
 
 
 def containers(pod):
@@ -108,24 +103,56 @@ def test_keys_can_be_left_out_for_metrics_or_for_all():
         assert "authorization" not in specs(objects, "ServiceMonitor")[0]["endpoints"][0]
 
 
-def test_the_ingress_streams_and_keeps_conversations_on_their_pod():
-    def annotations(**ingress):
-        [found] = [
-            each for each in render("production", ingress=ingress) if each["kind"] == "Ingress"
-        ]
-        return {k.partition("/")[2]: v for k, v in found["metadata"]["annotations"].items()}
+def ingress_of(**ingress):
+    """Its annotations, and the pods behind it."""
+    objects = render("production", ingress=ingress)
+    [found] = [each for each in objects if each["kind"] == "Ingress"]
+    name = found["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]["name"]
+    [service] = specs([each for each in objects if each["metadata"]["name"] == name], "Service")
+    behind = {
+        spec["template"]["spec"]["containers"][0]["name"]
+        for spec in specs(objects, "Deployment")
+        if service["selector"].items() <= spec["template"]["metadata"]["labels"].items()
+    }
+    return {k.partition("/")[2]: v for k, v in found["metadata"]["annotations"].items()}, behind
 
-    usual = annotations()
-    assert usual["proxy-buffering"] == "off"
-    assert usual["upstream-hash-by"] == "$http_x_conversation_id$http_authorization$http_x_api_key"
-    assert "upstream-hash-by" not in annotations(affinityHeaders=[])
+
+def test_the_ingress_streams_and_leaves_the_choice_of_a_pod_to_the_router():
+    usual, behind = ingress_of()
+    assert usual["proxy-buffering"] == "off" and "upstream-hash-by" not in usual
+    assert behind == {"haproxy"}
+    assert ingress_of(affinityHeaders=[]) == (usual, {"server"})
     longer = {"nginx.ingress.kubernetes.io/proxy-read-timeout": "7200"}
-    assert annotations(annotations=longer) == usual | {"proxy-read-timeout": "7200"}
+    assert ingress_of(annotations=longer)[0] == usual | {"proxy-read-timeout": "7200"}
+
+
+def test_without_the_router_a_retry_hashes_anew():
+    headers = ["X-Conversation-Id", "Authorization"]
+    annotations, behind = ingress_of(router={"enabled": False}, affinityHeaders=headers)
+    key = "$http_x_conversation_id$http_authorization$http_x_api_key$upstream_status"
+    assert (annotations["upstream-hash-by"], behind) == (key, {"server"})
+
+
+@pytest.mark.parametrize(
+    ("volume", "added"),
+    [
+        ({"persistentVolumeClaim": {"claimName": "a"}}, {"readOnly": True}),
+        ({"csi": {"driver": "a"}}, {"readOnly": True}),
+        ({"persistentVolumeClaim": {"claimName": "a", "readOnly": False}}, {}),
+        ({"persistentVolumeClaim": {"claimName": "shardline-cache"}}, {}),  # the cache's too
+        ({"image": {"reference": "a"}}, {}),
+    ],
+)
+def test_the_models_volume_is_attached_read_only(volume, added):
+    [(kind, source)] = volume.items()
+    for pod in pods(render("production", model={"volume": volume, "file": "m.gguf"})):
+        assert pod["volumes"][-1] == {"name": "model", kind: source | added}
 
 
 def test_monitoring_holds_the_plain_files_and_watches_this_release_alone(tmp_path):
     objects = render("production")
-    dashboards = [each["data"] for each in objects if each["kind"] == "ConfigMap"]
+    maps = [each["data"] for each in objects if each["kind"] == "ConfigMap"]
+    dashboards = [data for data in maps if "haproxy.cfg" not in data]
     files = sorted(CHART.glob("dashboards/*"))
     assert dashboards == [{f"shardline-{path.name}": path.read_text()} for path in files]
 
@@ -136,8 +163,9 @@ def test_monitoring_holds_the_plain_files_and_watches_this_release_alone(tmp_pat
         assert rule["expr"].count("{") == rule["expr"].count('{job="llm-shardline", namespace="ai"')
 
     [monitor] = specs(objects, "ServiceMonitor")
-    [service] = [each["metadata"] for each in objects if each["kind"] == "Service"]
-    assert monitor["selector"]["matchLabels"].items() <= service["labels"].items()
+    services = [each["metadata"] for each in objects if each["kind"] == "Service"]
+    wanted = monitor["selector"]["matchLabels"].items()
+    [service] = [each for each in services if wanted <= each["labels"].items()]
     assert service["name"] == "llm-shardline"  # which the operator takes as the job's name
 
 

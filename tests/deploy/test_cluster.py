@@ -15,7 +15,9 @@ def dry_run(release, *flags):
 
 
 def templates(release):
-    return [each["spec"]["template"] for each in release.get("deployments,statefulsets")]
+    """Those of the pools."""
+    found = [each["spec"]["template"] for each in release.get("deployments,statefulsets")]
+    return [each for each in found if "shardline/pool" in each["metadata"]["labels"]]
 
 
 def selected(pods, labels):
@@ -82,4 +84,16 @@ def test_an_upgrade_leaves_an_autoscaled_pool_its_size(cluster):
     release.helm("install")
     release.kubectl("scale", "deployment/llm-shardline-h100", "--replicas=5")
     release.helm("upgrade", "--set=image.tag=next")
-    assert [each["spec"]["replicas"] for each in release.get("deployments")] == [5, 1]
+    assert [each["spec"]["replicas"] for each in release.get("deployments")] == [5, 2, 1]
+
+
+def test_an_upgrade_neither_adds_nor_removes_the_router_unasked(cluster):
+    def has_router(*flags):
+        release.helm(*flags)
+        return "haproxy" in str(release.get("deployments"))
+
+    release = cluster.release("production")
+    assert not has_router("install", "--set=ingress.router.enabled=false")
+    assert not has_router("upgrade", "--reset-values")
+    assert has_router("upgrade", "--set=ingress.router.enabled=true")
+    assert has_router("upgrade", "--reset-values")

@@ -27,7 +27,7 @@ def image(tmp_path_factory):
         ("gpu", FROM_HUB),
         ("multi-node", "model.file=tiny.gguf,pools.pipeline.gpus=0"),
     ],
-    ids=["cpu serves", "gpu fails without one", "multi-node serves"],
+    ids=["cpu serves", "gpu fails without one", "multi-node serves over IPv6"],
 )
 def test_the_pods_of_an_example(cluster, image, tmp_path, example, values):
     release = cluster.release(example)

@@ -1,5 +1,6 @@
 """The outside programs that these tests run."""
 
+import json
 import os
 import shutil
 import socket
@@ -7,6 +8,7 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
+import yaml
 
 from tests.support.server import ROOT
 
@@ -32,6 +34,12 @@ def run(name, *arguments, **options):
     if result.returncode:
         raise Refused(result.stdout + result.stderr)
     return result.stdout
+
+
+def render(example=None, **values):
+    files = ["--values", CHART / "examples" / f"{example}.yaml"] if example else []
+    command = ("template", "llm", CHART, "--namespace=ai", "--kube-version=1.30.0", *files)
+    return list(yaml.safe_load_all(run("helm", *command, "--values=-", input=json.dumps(values))))
 
 
 def free_ports(count):

@@ -87,7 +87,8 @@ def load(urls, clients):
         body = question(10, stream=bool(number & 1), padding="x" * 500_000 * bool(number & 2))
         with client_of(url) as client:
             while not stop.is_set():
-                ids.append(ask(client, body, headers={"X-Conversation-Id": str(len(ids))})[0])
+                headers = {"X-Conversation-Id": str(len(ids))} if len(ids) % 3 else {}
+                ids.append(ask(client, body, headers=headers)[0])
 
     with ThreadPoolExecutor(len(urls) * clients) as pool:
         talks = [pool.submit(converse, url, number) for url in urls for number in range(clients)]

@@ -1,7 +1,5 @@
 """Two nodes, each in a network namespace of its own, joined by a cable that can be cut.
 
-The cable carries only IPv6; the chart's pods in tests/deploy/ use IPv4.
-
 test_cluster.py runs this inside fresh user, network and process namespaces. This process's network
 is the first node's.
 """
@@ -21,8 +19,8 @@ from tests.support.machines import flip_a_weight
 from tests.support.models import write_model
 from tests.support.server import SHARDLINE, Program, Server, wait_for
 
-FIRST, SECOND = "fd77::1", "fd77::2"
-HEAD = f"{FIRST}:6379"  # with no brackets, as in a pod
+FIRST, SECOND = "10.77.0.1", "10.77.0.2"
+HEAD = f"{FIRST}:6379"
 AS_A_JETSON = "mkdir /sys/devices/soc0 && echo Tegra > /sys/devices/soc0/family"
 
 
@@ -43,7 +41,7 @@ def main(folder, stack):
     shell(f"ip link add wire0 type veth peer name wire1 netns {space.process.pid}")
     for where, ip, wire in (("", FIRST, "wire0"), (inside, SECOND, "wire1")):
         for command in (
-            f"address add {ip}/64 dev {wire} nodad",
+            f"address add {ip}/24 dev {wire}",
             f"link set {wire} up",
             "link set lo up",
         ):
@@ -62,7 +60,7 @@ def main(folder, stack):
     stack.enter_context(Program(*SHARDLINE, "node", "--host", FIRST))
     early.wait_for_log("Waiting for nodes: 1 of 2")
     stack.enter_context(
-        Program(*inside.split(), *SHARDLINE, "node", "--host", SECOND, "--join", f"[{FIRST}]:6379")
+        Program(*inside.split(), *SHARDLINE, "node", "--host", SECOND, "--join", HEAD)
     )
     assert early.process.wait(180) == 1
     assert f"({SECOND}): {model} differs from the server's file" in early.log
@@ -98,7 +96,7 @@ def main(folder, stack):
     reader = Reader(server, [1, 2, 3], 52, **SPELLING)
     reader.wait_for_tokens(3)
     shutil.rmtree(os.environ["RAY_TMPDIR"])
-    shell(f"{inside} ip link set wire1 down")
+    shell("ip link set wire0 down")
     reader.assert_spelled()
     assert nodes_of(server) == [FIRST, FIRST]
     # The only other card is taken, so this one must wait for a node.

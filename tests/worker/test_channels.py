@@ -1,4 +1,5 @@
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,15 @@ def test_tcp_takes_messages_only_from_holders_of_the_keys():
     assert inbox.drain(500) == []
     for channels in (ours, friend, stranger, keyless):
         channels.close()
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_tcp_works_over_ipv6():
+    channels = Channels(Network(host="::1", keys=zmq.curve_keypair()))
+    inbox = channels.inbox(str)
+    channels.outbox(inbox.address).send("here")
+    assert inbox.drain(10_000) == ["here"]
+    channels.close()
 
 
 def test_sending_never_waits_for_a_reader_and_keeps_order(tmp_path_factory):

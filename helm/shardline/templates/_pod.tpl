@@ -61,9 +61,13 @@ spec:
         sizeLimit: {{ $values.sharedMemory }}
     - name: cache
       {{- $values.cache.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
-    {{- with $values.model.volume }}
+    {{- range $kind, $source := $values.model.volume }}
+    {{- /* Only this keeps the kubelet from handing every file to fsGroup. A read-only mount does not. */}}
+    {{- if and (has $kind (list "persistentVolumeClaim" "csi" "nfs")) (not (hasKey $source "readOnly")) (not (deepEqual $values.model.volume $values.cache.volume)) }}
+    {{- $source = merge (dict "readOnly" true) $source }}
+    {{- end }}
     - name: model
-      {{- toYaml . | nindent 6 }}
+      {{- dict $kind $source | toYaml | nindent 6 }}
     {{- end }}
 {{- end }}
 
@@ -74,7 +78,7 @@ name: server
 args:
   - serve
   {{- include "shardline.modelArgs" .root | nindent 2 }}
-  - --host=0.0.0.0
+  - "--host=::"
   - --port=8080
   - --drain-timeout={{ int $values.drainSeconds }}
   {{- if int .gpus }}

@@ -8,8 +8,14 @@
   "proxy-next-upstream" "error timeout http_503 non_idempotent"
   "proxy-next-upstream-timeout" "30"
 }}
-{{- with .affinityHeaders }}
-{{- $_ := set $settings "upstream-hash-by" (printf "$http_%s" (join "$http_" . | lower | replace "-" "_")) }}
+{{- $routed := include "shardline.routed" $ }}
+{{- if and .affinityHeaders (not $routed) }}
+{{- /* Keys spread what has no such header. A retry has another $upstream_status, and so draws a pod anew. */}}
+{{- $headers := concat .affinityHeaders (list "Authorization" "X-Api-Key") | uniq | join "$http_" | lower | replace "-" "_" }}
+{{- $_ := set $settings "upstream-hash-by" (printf "$http_%s$upstream_status" $headers) }}
+{{- $_ = set $settings "proxy-next-upstream-tries" "10" }}
+{{- else }}
+{{- $_ := set $settings "load-balance" "ewma" }}
 {{- end }}
 {{- $annotations := dict }}
 {{- range $name, $value := $settings }}
@@ -40,7 +46,7 @@ spec:
             pathType: Prefix
             backend:
               service:
-                name: {{ include "shardline.name" $ }}
+                name: {{ include "shardline.name" $ }}{{ if $routed }}-ingress-router{{ end }}
                 port: {name: http}
 {{- end }}
 {{- end }}

@@ -1,6 +1,7 @@
 """What each command does once its flags are read. Each returns the exit status."""
 
 import logging
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,8 @@ def serve(options: Options) -> int:
     from shardline.gateway import serve as server
 
     host, port = options.get("host", "127.0.0.1"), options.get("port", 8080)
+    if host == "::" and not socket.has_dualstack_ipv6():  # the chart says so on every cluster
+        host = "0.0.0.0"
     return server.serve(launch.fleet, launch.api, launch.checkpoint, place, host, port)
 
 
