@@ -9,8 +9,9 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 CUDA12 := $(if $(wildcard /etc/nv_tegra_release),jetson,cuda12)
 EXTRA ?= $(shell echo '$(DRIVER)' | awk -F. '$$1+0 >= 580 {print "cuda13"; exit} $$1+0 >= 525 {print "$(CUDA12)"}')
 
-# Test files run side by side, except where they would compete for a GPU.
-JOBS ?= $(if $(EXTRA),0,2)
+# Test files run side by side, except where they would compete for a GPU. Many wait out a
+# deadline, so three processes suit two cores.
+JOBS ?= $(if $(EXTRA),0,3)
 
 UV := .tools/uv/bin/uv
 SYNC := $(UV) sync --frozen --inexact $(if $(EXTRA),--extra $(EXTRA))
@@ -22,10 +23,13 @@ run: $(UV)
 	$(SYNC) --no-dev
 	$(BIN)/shardline serve $(MODEL) $(ARGS)
 
-# The NumPy reference's BLAS threads would spin beside the kernels' own.
+# The NumPy reference's BLAS threads would spin beside the kernels' own. Where Python may not save
+# bytecode, each process of each server would compile the source anew.
 test: export OPENBLAS_NUM_THREADS = 1
 test: setup
-	$(BIN)/pytest --ignore tests/install --ignore tests/deploy -n $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/python -m compileall -q services workers kernels tests/support
+	$(BIN)/pytest --ignore tests/install --ignore tests/deploy \
+		-n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-install: setup
 	$(BIN)/pytest tests/install $(ARGS)

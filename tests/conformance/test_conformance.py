@@ -1,6 +1,7 @@
 """The conformance set's `check.py`, against a real server.
 
-By default each file gets one placement per kind of device. CONFORMANCE=all tries every placement.
+By default each file gets one placement per kind of device, and on CPUs most get workers that are
+threads. CONFORMANCE=all tries every placement, all on Ray.
 """
 
 import os
@@ -8,8 +9,10 @@ import runpy
 
 import pytest
 
-from tests.support.server import Server
+from tests.support import threaded
+from tests.support.server import SHARDLINE, Server
 
+EVERYTHING = os.environ.get("CONFORMANCE") == "all"
 LIMIT = 0.02
 ARCHITECTURES = (
     *("llama", "qwen2", "qwen3", "qwen3moe", "qwen3vlmoe", "deepseek2", "qwen35", "qwen35moe"),
@@ -38,7 +41,7 @@ PLACEMENTS = {
 
 
 def cases():
-    if os.environ.get("CONFORMANCE") == "all":
+    if EVERYTHING:
         return [(stem, name) for stem in STAGED_FILES + OTHER_FILES for name in PLACEMENTS]
     return [
         *((stem, name) for stem in OTHER_FILES for name in ("cpu", "gpu")),
@@ -59,7 +62,9 @@ def test_conformance(shared, stem, placement, record_property):
     check = runpy.run_path(str(folder / "check.py"))["check"]
     env = {"SHARDLINE_CUDA_PORTABLE": str(int(placement == "portable-gpu"))}
     flags = "-m", folder / "models" / f"{stem}.gguf", "-c", "1024", "-np", "4", "-t", "1"
-    with Server(*flags, *PLACEMENTS[placement], env=env) as server:
+    on_ray = EVERYTHING or "gpu" in placement or stem == "qwen35moe-q4_k_m"
+    command = SHARDLINE if on_ray else threaded.COMMAND
+    with Server(*flags, *PLACEMENTS[placement], env=env, command=command) as server:
         figures = check(server.port, str(folder / "models" / f"{stem}.npz"))
     record_property("kl", figures)
     assert max(figures.values()) <= LIMIT, figures

@@ -3,6 +3,7 @@
 import ctypes
 import sysconfig
 from dataclasses import replace
+from inspect import getsource
 from itertools import product
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from shardline.model.checkpoint import Checkpoint
 from shardline.model.families import read_config
 from shardline.model.shard import Shard
 from tests.support.emulator import EmulatedDevice
+from tests.support.kept import kept_folder
 from tests.support.models import write_model
 
 TARGETS = {
@@ -78,14 +80,19 @@ def nvrtc(major):
     return str(found[0])
 
 
+@pytest.fixture(scope="module", params=TARGETS)
+def launched(request, models):
+    target = TARGETS[request.param]
+    return target, paths_through_the_source(models, target)
+
+
 @pytest.mark.parametrize("major", [12, 13])
-@pytest.mark.parametrize("name", TARGETS)
-def test_every_kernel_compiles(models, name, major, tmp_path):
-    compiler = Compiler(nvrtc(major), TARGETS[name], tmp_path)
-    modules = paths_through_the_source(models, TARGETS[name])
+def test_every_kernel_compiles(launched, major):
+    (target, modules), cubins = launched, kept_folder("cubins", sources(), getsource(Compiler))
+    compiler = Compiler(nvrtc(major), target, cubins)
     assert {module.file for module in modules} == {f for f in sources() if f.endswith(".cu")}
-    modules += [Module.of("matrix.cu", FORMAT=kind.name) for kind in NATIVE_TYPES]
-    for module in dict.fromkeys(modules):
+    formats = [Module.of("matrix.cu", FORMAT=kind.name) for kind in NATIVE_TYPES]
+    for module in dict.fromkeys(modules + formats):
         assert compiler.cubin(module).startswith(b"\x7fELF")
 
 

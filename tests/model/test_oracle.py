@@ -1,11 +1,14 @@
 """Agreement with llama.cpp far past the conformance set's 96 positions."""
 
+from hashlib import sha256
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Q
 
 from shardline.kernels.cpu.backend import CpuBackend
 from shardline.model.rope import RopeOverride
+from tests.support.kept import digest, kept_folder, making
 from tests.support.models import TINY, write_model
 from tests.support.oracle import llama_server, next_logprobs
 from tests.support.steps import Pipeline, divergence
@@ -28,9 +31,15 @@ def ours(path, rope=None):
 
 
 def theirs(folder, path, *flags):
-    with llama_server(folder, path, *ORACLE_FLAGS, *flags) as http:
-        ends = range(LENGTH - SCORED + 1, LENGTH + 1)
-        return np.array([next_logprobs(http, TOKENS[:end], 512) for end in ends])
+    """Answers are kept by llama.cpp's build, the model's bytes and the flags."""
+    build = (folder / "llama-server").stat()
+    answers = kept_folder("oracle", build.st_size, build.st_mtime, TOKENS.tolist(), SCORED)
+    answer = answers / f"{digest(sha256(path.read_bytes()).digest(), ORACLE_FLAGS, flags)}.npy"
+    if not answer.exists():
+        with llama_server(folder, path, *ORACLE_FLAGS, *flags) as http, making(answer) as partial:
+            ends = range(LENGTH - SCORED + 1, LENGTH + 1)
+            np.save(partial, [next_logprobs(http, TOKENS[:end], 512) for end in ends])
+    return np.load(answer)
 
 
 @pytest.mark.parametrize("architecture", TINY)

@@ -4,15 +4,12 @@ It checks indexing, bounds, barriers and arithmetic where there is no GPU. It kn
 overlap between kernels or of PTX itself: `ptx.cuh` is replaced by its definition in C++.
 """
 
-import atexit
 import ctypes
-import hashlib
 import mmap
 import platform
 import re
 import shutil
 import subprocess
-import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +19,7 @@ import pytest
 from shardline.kernels.cuda.compiler import source_of, sources
 from shardline.kernels.cuda.launch import Gemm, Parameters, round_up
 from shardline.kernels.cuda.target import PORTABLE_SHARED_BYTES, Target
+from tests.support.kept import digest, kept_folder, making
 
 HERE = Path(__file__).parent
 TARGET = Target(80, 8, PORTABLE_SHARED_BYTES, False)
@@ -105,11 +103,14 @@ def _folder():
     """The kernels with the emulator's files laid over them."""
     own = {path.name: path.read_text() for path in sorted(HERE.glob("*.[ch]*"))}
     files = sources() | own
-    folder = Path(tempfile.mkdtemp(prefix="shardline-emulator-"))
-    atexit.register(shutil.rmtree, folder)
-    for name, text in files.items():
-        (folder / name).write_text(text)
-    subprocess.run(["g++", *FLAGS, "-fPIC", "-x", "c++-header", "cuda.h"], cwd=folder, check=True)
+    folder = kept_folder("emulator", files, FLAGS, subprocess.check_output(["g++", "--version"]))
+    if not (header := folder / "cuda.h.gch").exists():
+        for name, text in files.items():
+            with making(folder / name) as partial:
+                partial.write_text(text)
+        with making(header) as partial:
+            command = ["g++", *FLAGS, "-fPIC", "-x", "c++-header", "cuda.h", "-o", partial]
+            subprocess.run(command, cwd=folder, check=True)
     return folder
 
 
@@ -125,7 +126,9 @@ def _library(source):
 
 
 def _compile(source, mode):
-    path = _folder() / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
-    command = ["g++", *FLAGS, "-shared", "-fPIC", "-x", "c++", "-", "-o", path]
-    subprocess.run(command, input=source, text=True, cwd=_folder(), check=True)
+    path = _folder() / f"{digest(source)}.so"
+    if not path.exists():
+        with making(path) as partial:
+            command = ["g++", *FLAGS, "-shared", "-fPIC", "-x", "c++", "-", "-o", partial]
+            subprocess.run(command, input=source, text=True, cwd=_folder(), check=True)
     return ctypes.CDLL(str(path), mode)

@@ -11,7 +11,9 @@ from typing import Any
 import cupy
 from cupy.cuda import nccl
 
-from shardline.kernels.backend import Frame
+from shardline.kernels.backend import Backend
+from shardline.kernels.cuda.backend import CudaBackend
+from shardline.kernels.cuda.step import Frame
 from shardline.worker.links import LinkBroken
 
 
@@ -25,8 +27,9 @@ def unique_id() -> bytes:
 class NcclLink:
     """Both a `Source` and a `Sink`. Ranks are in the order of their stages."""
 
-    def __init__(self, backend: Any, hidden: int, id: bytes, rank: int, ranks: int) -> None:
+    def __init__(self, backend: Backend, hidden: int, id: bytes, rank: int, ranks: int) -> None:
         """Blocks until every rank has come."""
+        assert isinstance(backend, CudaBackend)  # whose stream and addresses NCCL needs
         self._backend = backend
         self._hidden = hidden
         self._rank = rank
