@@ -4,15 +4,21 @@ They take every path through the kernels, yet are small enough for the emulator 
 compute-sanitizer's racecheck.
 """
 
+import weakref
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Q
 
+from shardline.kernels.batch import Limits
 from shardline.kernels.cuda.backend import CudaBackend
+from shardline.kernels.cuda.dry import DryCudaBackend
 from shardline.kernels.cuda.tuning import Tuning
+from shardline.kernels.dry import DryGpu
 from shardline.kernels.reference.backend import ReferenceBackend
+from tests.kernels.harness import random_matrix
 from tests.support.emulator import EmulatedDevice, require_emulator
 from tests.support.models import write_model
 from tests.support.steps import Pipeline, divergence
@@ -52,3 +58,14 @@ def test_prefill_and_decode_agree_with_the_reference(
     errors = divergence(expected, got)
     # Rounding may flip an expert at a near tie, so a few positions are let off.
     assert np.quantile(errors, 0.9) < 1e-4 and errors[-2:].max() < 1e-3
+
+
+def test_what_was_prepared_keeps_its_weights_allocated():
+    backend = DryCudaBackend(Limits(1, 1, 1, 1, 1), 64, DryGpu().target)
+    table = random_matrix(backend, 64, 64)
+    held = weakref.ref(table)
+    run = backend.prepare(partial(backend.look_up, table=table), lambda: None)
+    del table
+    assert held() is not None
+    del run
+    assert held() is None

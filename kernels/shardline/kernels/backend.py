@@ -87,7 +87,7 @@ class Backend(Protocol):
         """Record and compile `forward`, and return a function that has its effect.
 
         That function replays the recorded ops for any frame, so `forward` may branch on one thing
-        only: whether the batch has outputs.
+        only: whether the batch has outputs. It also keeps alive the weights and caches they use.
         """
 
     def memory_bytes(self) -> int:

@@ -30,11 +30,16 @@ class Limits:
     """The most that a stage is ever asked for. It sizes caches and buffers from these."""
 
     step_tokens: int  # rows in a batch
-    outputs: int  # sequences in a batch, and also its outputs
+    outputs: int  # rows of logits in a batch
     pages: int  # page ids are 0 .. pages - 1
     slots: int  # slot ids are 0 .. slots - 1, snapshots included
     context: int  # tokens in a sequence
     kv_type: str = "f16"  # or "q8_0"
+
+    @property
+    def sequences(self) -> int:
+        """In a batch. Each may ask for an output."""
+        return self.outputs
 
 
 def _empty(dtype: DTypeLike, dimensions: int = 1) -> Callable[[], NDArray[Any]]:

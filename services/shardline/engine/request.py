@@ -8,7 +8,7 @@ Pooling = Literal["mean", "last"]
 
 
 class Sampling(msgspec.Struct, frozen=True):
-    """Defaults are llama-server's. `kernels.batch.OUTPUT` gives the order and the meaning."""
+    """Defaults are llama-server's. `kernels.records.Output` gives the order and the meaning."""
 
     seed: int = 0  # 32 bits; the gateway draws one when the client gives none
     temperature: float = 0.8

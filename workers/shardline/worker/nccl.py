@@ -27,11 +27,10 @@ def unique_id() -> bytes:
 class NcclLink:
     """Both a `Source` and a `Sink`. Ranks are in the order of their stages."""
 
-    def __init__(self, backend: Backend, hidden: int, id: bytes, rank: int, ranks: int) -> None:
+    def __init__(self, backend: Backend, id: bytes, rank: int, ranks: int) -> None:
         """Blocks until every rank has come."""
         assert isinstance(backend, CudaBackend)  # whose stream and addresses NCCL needs
         self._backend = backend
-        self._hidden = hidden
         self._rank = rank
         self._lock = threading.Lock()  # `abort` frees the communicator under any call in progress
         self._communicator: Any = _guarded(nccl.NcclCommunicator, ranks, id, rank)
@@ -62,7 +61,7 @@ class NcclLink:
                 self._communicator = None
 
     def _transfer(self, direction: str, frame: Frame, peer: int) -> None:
-        floats = len(frame.batch.tokens) * self._hidden
+        floats = len(frame.batch.tokens) * frame.hidden.width
         with self._lock:
             if self._communicator is None:
                 raise LinkBroken("NCCL was aborted")

@@ -166,7 +166,7 @@ class Stage:
         if self._spec.device == CPU:
             from shardline.kernels.cpu.backend import CpuBackend
 
-            # For this thread and the pool that it starts. They fill every core, and the gateway
+            # For this thread and the team that it starts. They fill every core, and the gateway
             # and engine must get in between.
             os.nice(_CPU_NICENESS)
             return CpuBackend(self._spec.limits, self._hidden, self._spec.threads)
@@ -199,7 +199,7 @@ class Stage:
         if rank := wiring.nccl:
             from shardline.worker.nccl import NcclLink
 
-            self._nccl = NcclLink(backend, self._hidden, rank.id, rank.rank, rank.ranks)
+            self._nccl = NcclLink(backend, rank.id, rank.rank, rank.ranks)
             source = self._nccl if rank.receives else None
             sink = self._nccl if rank.sends else None
         if source is None and self._spec.index > 0:

@@ -6,6 +6,7 @@ step replays two recordings: the layers for its bucket, and the head for its num
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -90,7 +91,7 @@ class CudaBackend:
         for key, recording in recordings.items():
             self._programs[key] = device.program(recording, graph=True)
             progress()
-        return self._replay
+        return partial(self._replay, forward)
 
     def memory_bytes(self) -> int:
         return self._device.allocated_bytes()
@@ -265,7 +266,8 @@ class CudaBackend:
     def sample(self, frame: Frame, logits: Floats) -> None:
         self._sampler.record(logits)
 
-    def _replay(self, frame: Frame) -> None:
+    def _replay(self, forward: Forward, frame: Frame) -> None:
+        """Recordings hold only addresses, so `forward` is what keeps their memory allocated."""
         self._programs[frame.bucket]()
         if frame.output_rows:
             self._programs[frame.output_rows]()
@@ -286,7 +288,8 @@ class CudaBackend:
         limits = self._limits
         sizes = sorted({padded(rows) for rows in range(1, limits.step_tokens + 1)})
         most_outputs = padded(limits.outputs)
-        buckets = [Bucket.of(rows, False, limits) for rows in sizes if rows <= most_outputs]
+        most_decodes = padded(limits.sequences)
+        buckets = [Bucket.of(rows, False, limits) for rows in sizes if rows <= most_decodes]
         buckets += [Bucket.of(rows, True, limits) for rows in sizes]
         batch = Batch(outputs=np.zeros(1, host.OUTPUT))
         recordings: dict[Bucket | int, list[Call]] = {}

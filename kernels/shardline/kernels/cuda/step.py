@@ -34,7 +34,7 @@ class Bucket:
     @classmethod
     def of(cls, rows: int, prefill: bool, limits: Limits) -> "Bucket":
         rows = padded(max(rows, 8) if prefill else rows)
-        return cls(rows, prefill, min(rows, limits.outputs))
+        return cls(rows, prefill, min(rows, limits.sequences))
 
     @property
     def cuts_prefill(self) -> bool:

@@ -35,7 +35,8 @@ KERNEL expand(Operand out, const u8* tiles, int units) {
 }
 
 // A block per row of the batch, and a thread per unit.
-KERNEL look_up(float* hidden, const u8* tiles, int units, const Step* step, const int* last_samples) {
+KERNEL look_up(float* hidden, const u8* tiles, int units, const Step* step,
+               const int* last_samples) {
   let_next_kernel_start();
   wait_for_inputs();
   if (blockIdx.x >= step->num_rows) return;
