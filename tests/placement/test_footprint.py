@@ -10,8 +10,10 @@ from shardline.engine.placement.footprint import Assignment, Footprint
 from shardline.kernels.batch import Limits
 from shardline.kernels.cpu.backend import CpuBackend
 from shardline.kernels.cpu.library import Library
+from shardline.kernels.cuda import dry
 from shardline.kernels.cuda.backend import CudaBackend
 from shardline.kernels.cuda.dry import RUNTIME_BYTES, driver_bytes
+from shardline.kernels.cuda.launch import round_up
 from shardline.kernels.cuda.target import PORTABLE_SHARED_BYTES, Target
 from shardline.kernels.dry import DryGpu
 from shardline.model.checkpoint import Checkpoint
@@ -103,7 +105,14 @@ def test_the_card_that_the_planner_assumes_needs_as_much_as_real_ones(name, tmp_
 
 
 @pytest.mark.gpu
-def test_a_gpu_s_own_count_agrees(checkpoint):
-    stage, limits = Assignment(GPU, range(8), True, True), LIMITS["f16"]
-    held = load(checkpoint, limits, stage, CudaBackend).backend.memory_bytes()
-    assert 0.7 < held / (predicted(checkpoint, limits, stage) - RUNTIME_BYTES) <= 1
+def test_a_gpu_s_own_count_agrees(checkpoint, monkeypatch):
+    from shardline.kernels.cuda.device import Device
+
+    stage, limits, device = Assignment(GPU, range(8), True, True), LIMITS["f16"], Device()
+    shard = load(checkpoint, limits, stage, partial(CudaBackend, device=device))
+    held = RUNTIME_BYTES + shard.backend.memory_bytes()
+    assert held <= predicted(checkpoint, limits, stage)
+    # CuPy counts in its own units, not in the driver's pages.
+    monkeypatch.setattr(dry, "driver_bytes", lambda size: round_up(size, 512))
+    monkeypatch.setattr(footprint, "DryGpu", partial(DryGpu, device.target))
+    assert held == predicted(checkpoint, limits, stage)

@@ -8,6 +8,8 @@ import re
 import tarfile
 from collections import defaultdict
 from contextlib import contextmanager, suppress
+from functools import reduce
+from operator import getitem
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -76,7 +78,7 @@ def chart_values():
 
     def walk(path, node):
         if "$ref" in node:
-            node = schema["definitions"][node["$ref"].rpartition("/")[2]]
+            node = reduce(getitem, node["$ref"].split("/")[1:], schema)
         kinds = node.get("type", [])
         details = [kinds] if isinstance(kinds, str) else kinds
         yield f"value {path}", {*details, *(f"={each}" for each in node.get("enum", []))}
