@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import re
 import socket
 import threading
 from contextlib import closing, contextmanager
 from http.client import HTTPResponse
+from pathlib import Path
 
 import httpx
 import uvloop
@@ -151,6 +153,13 @@ def read_reply(client):
     with HTTPResponse(client) as reply:
         reply.begin()
         return reply.status, json.loads(reply.read())
+
+
+def peak_memory(pid, reset=False):
+    """A process's most resident bytes since the last `reset`."""
+    if reset:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
 @contextmanager

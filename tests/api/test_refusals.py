@@ -8,6 +8,7 @@ import pytest
 from shardline.fleet.errors import QueueFull, Unavailable
 from shardline.gateway.http.body import MAX_BODY_BYTES, MAX_NESTING
 from shardline.gateway.http.census import Census
+from tests.api.fuzz_inputs import deep_schema, linked_grammar, linked_schema
 from tests.support.pieces import cut
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -17,6 +18,12 @@ TOOL = {"type": "function", "function": {"name": "ls"}}
 
 def with_part(part):
     return [{"role": "user", "content": [part]}]
+
+
+def with_call(arguments):
+    return [
+        {"role": "assistant", "tool_calls": [{"function": {"name": "ls", "arguments": arguments}}]}
+    ]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +36,25 @@ def with_part(part):
         (TEXT, {"prompt": ["x"] * 600, "n": 2}, "prompt", "limit of 1024"),
         (TEXT, {"stop": ["x"] * 257}, "stop", "<= 256"),
         (TEXT, {"stop": ["x" * 1025]}, "stop[0]", "<= 1024"),
+        (TEXT, {"prompt": ["x"] * 16385}, "prompt", "16385 strings pass the limit of 16384"),
+        (TEXT, {"prompt": [["x"] * 9000] * 2}, "prompt", "limit of 16384"),
+        (TEXT, {"prompt": [1] * (1 << 21)}, "body", "limit of 2097152 items"),
+        (TEXT, {"unknown": [[]] * (1 << 19)}, "body", "limit of 524288 strings, lists"),
+        (TEXT, {"logit_bias": [[1, 1]] * 262145}, "logit_bias", "<= 262144"),
+        (TEXT, {"logit_bias": [["x", 1]] * 16385}, "logit_bias", "limit of 16384"),
+        (TEXT, {"samplers": "k" * 257}, "samplers", "<= 256"),
+        (TEXT, {"prompt": "x" * 3000, "echo": True, "logprobs": 400}, "logprobs", "of 1048576"),
+        ("/completion", {"response_fields": ["x"] * 257}, "response_fields", "<= 256"),
+        ("/tokenize", {"content": ["x"] * 16385}, "content", "limit of 16384"),
+        (CHAT, {"messages": [{"role": "user"}] * 32769}, "messages", "<= 32768"),
+        (CHAT, {"tools": [TOOL] * 4097}, "tools", "<= 4096"),
+        (CHAT, {"messages": with_call("[]," * 600_000)}, "messages", "limit of 1048576 brackets"),
+        (TEXT, {"json_schema": linked_schema(6000)}, "json_schema", "passes the limit of 1000"),
+        (TEXT, {"json_schema": deep_schema(900)}, "json_schema", "limit of 32 MiB of stack"),
+        (TEXT, {"json_schema": {"enum": [*range(400_000)]}}, "json_schema", "256 MiB of memory"),
+        (TEXT, {"json_schema": {"title": "x" * (4 << 20)}}, "json_schema", "of 4194304 bytes"),
+        (TEXT, {"grammar": linked_grammar(3000)}, "grammar", "passes the limit of 1000"),
+        (TEXT, {"grammar": linked_grammar(9000)}, "grammar", "rules pass the limit of 8192"),
         (TEXT, {"prompt": ""}, "prompt", "empty"),
         (TEXT, {"prompt": []}, "prompt", "empty"),
         (TEXT, {"prompt": [512]}, "prompt", "outside the vocabulary"),

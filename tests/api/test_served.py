@@ -7,6 +7,8 @@ import numpy as np
 import openai
 import pytest
 
+from tests.api.fuzzing import fuzz
+from tests.api.harness import connect, peak_memory, post_head, read_reply
 from tests.support.server import Server, wait_for
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -21,7 +23,8 @@ NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 @pytest.fixture(scope="module")
 def server(chat_model):
-    with Server("-m", chat_model, "-dev", "none", "-t", "1", "-c", "4096") as server:
+    flags = ("-dev", "none", "-t", "1", "-c", "4096", "-np", "2", "--max-queue", "8")
+    with Server("-m", chat_model, *flags, "--drain-timeout", "600") as server:
         yield server
 
 
@@ -120,3 +123,50 @@ def test_a_client_that_leaves_frees_its_pages(server):
     wait_for(lambda: 'outcome="cancelled"' in server.log, "the log line")
     wait_for(lambda: gauge("llamacpp:kv_cache_tokens") == 0, "free pages")
     assert gauge("llamacpp:tokens_predicted_total") - before < 4000
+
+
+def test_more_choices_than_slots_and_queue_hold_are_served_in_turns(server):
+    body = {"prompt": "x", "n_predict": 4, "ignore_eos": True, "seed": 5, "return_tokens": True}
+    results = server.client.post("/completion", json=body | {"n": 16}).json()
+    assert [len(result["tokens"]) for result in results] == [4] * 16
+    assert [result["generation_settings"]["seed"] for result in results] == [*range(5, 21)]
+
+
+def test_a_grammar_that_fails_within_the_reply_is_the_request_s_fault(server):
+    body = {"prompt": "x", "grammar": f'root ::= "a"{{3}} more\nmore ::= {"more " * 3000}| [a-z]?'}
+    reply = server.client.post("/completion", json=body | {"ignore_eos": True})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "grammar")
+    assert "failed within the reply" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "most"),
+    [
+        ("/tokenize", {"content": " " * 4_000_000}, 120),
+        ("/v1/completions", {"prompt": "x", "n": 8, "logprobs": 512, "max_tokens": 64}, 40),
+    ],
+    ids=["tokenize", "logprobs"],
+)
+def test_a_long_reply_takes_little_memory(server, path, body, most):
+    before = peak_memory(server.process.pid, reset=True)
+    reply = server.client.post(path, json=body | {"ignore_eos": True})
+    assert reply.status_code == 200 and len(reply.content) > 15e6
+    assert peak_memory(server.process.pid) - before < most << 20
+
+
+def test_the_fuzzer_finds_nothing(server):
+    workers = server.replicas()
+    findings = fuzz(server.url, range(100), clients=2, costly_share=0)
+    assert findings.failures == []
+    assert findings.outcomes["200"] > 30 and findings.chat_seconds
+    assert server.replicas() == workers
+
+
+def test_a_stalled_upload_does_not_hold_up_sigterm(server):
+    """This ends the server, so it comes last."""
+    with connect(server, post_head("/completion", 100, b"Expect: 100-continue\r\n")) as client:
+        assert b"100 Continue" in client.recv(100)
+        server.process.terminate()
+        assert read_reply(client)[0] == 503
+        assert server.process.wait(60) == 0
+    assert "Traceback" not in server.log

@@ -2,12 +2,14 @@
 
 import json
 import random
+import socket
 import time
 from contextlib import ExitStack
 
 import pytest
 
 from shardline.gateway.http import body, connection
+from shardline.gateway.http.server import listen
 from tests.api.harness import connect, post_head, read_reply, scripted_gateway
 from tests.support.server import wait_for
 
@@ -84,6 +86,22 @@ def test_a_body_that_trickles_has_a_deadline_too(gateway, monkeypatch):
     monkeypatch.setattr(body, "BODY_SECONDS", 0.1)
     with connect(gateway, post_head("/tokenize", 100) + b" ") as client:
         assert read_reply(client)[0] == 408
+
+
+def test_a_refusal_reaches_a_client_that_first_sends_its_whole_body(gateway):
+    request = post_head("/tokenize", 12 << 20, b"Connection: close\r\n") + b"[" * (12 << 20)
+    with connect(gateway, request) as client:
+        assert (read_reply(client)[0], client.recv(1)) == (400, b"")
+
+
+def test_the_ipv6_wildcard_takes_both_families():
+    if not socket.has_dualstack_ipv6():
+        pytest.skip("needs IPv6")
+    with listen("::", 0) as listener:
+        with socket.create_connection(("127.0.0.1", listener.getsockname()[1])):
+            client, address = listener.accept()
+            client.close()
+        assert (listener.family, address[0]) == (socket.AF_INET6, "::ffff:127.0.0.1")
 
 
 def test_what_is_not_http_gets_a_400(gateway):

@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as Q
 
 from shardline.engine.grammar import NO_FORCING
 from shardline.engine.request import Constraint, Request, Sampling
+from tests.api.fuzz_inputs import deep_schema
 from tests.engine.rig import running
 from tests.support.models import write_model
 
@@ -138,6 +139,13 @@ def test_a_grammar_that_fails_ends_its_own_request(single):
     broken, sound = single.run(Request([1], 5, constraint=lark("start: missing")), Request([1], 5))
     assert (broken.finish, sound.finish) == ("error", "length")
     assert "missing" in broken.error
+
+
+def test_a_grammar_that_crashes_its_matcher_ends_its_own_request(single):
+    crashing = Request([1], 5, constraint=lark(f"start: %json {json.dumps(deep_schema(900))}"))
+    broken, sound = single.run(crashing, Request([1], 5, constraint=lark('start: "ab"')))
+    assert (broken.finish, sound.finish) == ("error", "stop")
+    assert "32 MiB of stack" in broken.error
 
 
 def test_logits_that_are_not_finite_fail_one_request_and_taint_no_other(tmp_path):

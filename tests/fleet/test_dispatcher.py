@@ -123,3 +123,16 @@ def test_another_key_does_not_follow_the_same_prompt():
     for scope in (b"a", b"b"):
         dispatcher.submit(Request(prompt(1), 9, cache_scope=scope))
     assert list(map(len, inboxes)) == [1, 1]
+
+
+def test_a_long_backlog_is_read_in_parts_and_metered_until_the_last():
+    dispatcher, sizes = Dispatcher(), []
+    inbox = ready(dispatcher, 0)
+    stream = dispatcher.submit(Request(prompt(1), 10**6))
+    stream.meter = lambda size: sizes.append(size) or len(sizes) < 2500
+    for token in range(3000):
+        dispatcher.deliver({inbox[0].id: Update([token])})
+    assert inbox[1:] == [Cancel(inbox[0].id)]
+    parts = [read(stream).tokens for _ in range(3)]
+    assert [token for part in parts for token in part] == inbox[2].emitted == [*range(2501)]
+    assert sum(sizes) == 0

@@ -8,7 +8,9 @@ import pytest
 from llguidance import LLMatcher
 
 from shardline.engine.grammar import Vocabulary, build_tokenizer
+from shardline.gateway.text import references
 from shardline.gateway.text.chat import Tool
+from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.grammar import Calls, Shape, build_grammar
 from shardline.gateway.text.parsing.reply import Markup
 from tests.text.test_reply import FORMATS, parse, spell
@@ -115,3 +117,19 @@ def test_gbnf_means_what_it_means_in_llama_cpp(source, text):
     grammar = build_grammar(Shape("grammar", source), None, "over")
     assert accepts(grammar, text)
     assert not accepts(grammar, text + "!")
+
+
+def test_a_chain_is_measured_by_its_longest_path_and_ends_at_a_circle(monkeypatch):
+    rng = random.Random(0)
+    for _ in range(100):
+        links = {i: rng.sample(range(i + 1, 9), min(8 - i, rng.randrange(3))) for i in range(9)}
+
+        def longest(name, links=links):
+            return max((1 + longest(target) for target in links[name]), default=0)
+
+        circular = {name: [0, name, *targets] for name, targets in links.items()}
+        monkeypatch.setattr(references, "MAX_CHAIN", longest(0))
+        references.check_chains(0, circular.get, "field")
+        monkeypatch.setattr(references, "MAX_CHAIN", longest(0) - 1)
+        with pytest.raises(RequestError, match=f"a chain of {longest(0)} references"):
+            references.check_chains(0, circular.get, "field")

@@ -78,6 +78,7 @@ def test_json_and_safe_text_are_never_escaped():
         ),
         ("{{ 'a' * 10000000000 }}", "limit of .* characters"),
         ("{% for a in items %}{{ 'a' * 1000000 }}{% endfor %}", "limit of .* characters"),
+        ("{{ items | tojson(indent=1000) }}", "limit of .* characters"),
         ("{{ 9 ** 999999999 }}", "out of range"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gguf import TokenType
 
+from shardline.gateway.text import tokenizer as tokenizer_module
 from shardline.gateway.text.tokenizer import Tokenizer
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.errors import ModelError
@@ -150,3 +151,33 @@ def test_there_is_never_a_second_bos(tmp_path):
     tokenizer = load(tmp_path / "v.gguf", BYTE_LEVEL | {"tokenizer.ggml.add_bos_token": True})
     for tokens in [5], [257, 5]:
         assert tokenizer.add_special(np.array(tokens), eos=True).tolist() == [257, 5]
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_slices_give_the_ids_of_the_whole_text(shared, monkeypatch, name):
+    tokenizer = Tokenizer(
+        Checkpoint.open(shared / f"conformance/tokenizers/ggml-vocab-{name}.gguf")
+    )
+    rng = random.Random(0)
+    words = [
+        "the",
+        "a",
+        "é",
+        "字",
+        "12",
+        "'s",
+        "_",
+        ".",
+        "\n",
+        " ",
+        " ",
+        " ",
+        "<s>",
+        "<|endoftext|>",
+    ]
+    texts = ["".join(rng.choices(words, k=200)) for _ in range(50)]
+    whole = [tokenizer.encode(text).tolist() for text in texts]
+    monkeypatch.setattr(tokenizer_module, "_SLICE_CHARACTERS", 1)
+    assert [tokenizer.encode(text).tolist() for text in texts] == whole
+    monkeypatch.setattr(tokenizer_module, "MAX_UNBROKEN_CHARACTERS", 9)
+    assert tokenizer.decode(tokenizer.encode("ab" * 50).tolist()).lstrip() == "ab" * 50

@@ -28,7 +28,7 @@ _ENTRY_BYTES = 512
 
 
 @dataclass(frozen=True)
-class Draft:
+class Sketch:
     """A constraint that is yet to be compiled."""
 
     field: str
@@ -47,7 +47,7 @@ class Constraints:
             Lane("grammar", 2, math.inf, _QUICK_SECONDS),
             Lane("grammar-costly", 1, math.inf, COMPILE_SECONDS),
         )
-        self._known: OrderedDict[Draft, Constraint] = OrderedDict()  # least recently used first
+        self._known: OrderedDict[Sketch, Constraint] = OrderedDict()  # least recently used first
         self._known_bytes = 0
 
     def warm(self) -> None:
@@ -56,7 +56,7 @@ class Constraints:
     def close(self) -> None:
         self._pool.close()
 
-    def draft(self, shape: Shape | None, chat: Chat | None, thinking: Thinking) -> Draft | None:
+    def sketch(self, shape: Shape | None, chat: Chat | None, thinking: Thinking) -> Sketch | None:
         """Safe in threads."""
         calls = None
         if chat and chat.tool_choice.mode == "required":
@@ -71,45 +71,45 @@ class Constraints:
         encoded = msgspec.json.encode(order)
         if len(encoded) > MAX_SCHEMA_BYTES:
             raise RequestError(order.field, f"passes the limit of {MAX_SCHEMA_BYTES} bytes")
-        return Draft(order.field, encoded, after_token)
+        return Sketch(order.field, encoded, after_token)
 
-    async def compile(self, draft: Draft | None) -> Constraint | None:
-        if draft is None:
+    async def compile(self, sketch: Sketch | None) -> Constraint | None:
+        if sketch is None:
             return None
-        if draft in self._known:
-            self._known.move_to_end(draft)
-            return self._known[draft]
-        constraint = await self._lanes.run(partial(self._compile, draft), len(draft.order))
-        self._remember(draft, constraint)
+        if sketch in self._known:
+            self._known.move_to_end(sketch)
+            return self._known[sketch]
+        constraint = await self._lanes.run(partial(self._compile, sketch), len(sketch.order))
+        self._remember(sketch, constraint)
         return constraint
 
     def prove(self, shape: Shape | None) -> None:
         """Raises `RequestError` unless it compiles. This blocks, so it is for the start."""
-        if draft := self.draft(shape, None, "over"):
-            self._compile(draft, Allowance(COMPILE_SECONDS, is_last=True))
+        if sketch := self.sketch(shape, None, "over"):
+            self._compile(sketch, Allowance(COMPILE_SECONDS, is_last=True))
 
-    def _compile(self, draft: Draft, allowance: Allowance) -> Constraint:
+    def _compile(self, sketch: Sketch, allowance: Allowance) -> Constraint:
         try:
-            verdict = msgspec.json.decode(self._ask(draft, allowance), type=Verdict)
+            verdict = msgspec.json.decode(self._ask(sketch, allowance), type=Verdict)
         except LimitPassed as error:
             if error.is_time and not allowance.is_last:
                 raise TooCostly from error
-            raise RequestError(draft.field, f"compiling the grammar {error}") from error
+            raise RequestError(sketch.field, f"compiling the grammar {error}") from error
         if verdict.fault:
             raise RequestError(*verdict.fault)
-        return Constraint(verdict.grammar, draft.after_token, is_costly=allowance.is_last)
+        return Constraint(verdict.grammar, sketch.after_token, is_costly=allowance.is_last)
 
-    def _ask(self, draft: Draft, allowance: Allowance) -> bytes:
+    def _ask(self, sketch: Sketch, allowance: Allowance) -> bytes:
         for _ in range(3):
             with suppress(ChildLost), self._pool.child() as child:
                 seconds, is_costly = allowance.seconds, allowance.is_last
-                return child.call(draft.order, seconds, is_costly, allowance.check)
+                return child.call(sketch.order, seconds, is_costly, allowance.check)
         raise Unavailable("The process that compiles grammars does not stay up.")
 
-    def _remember(self, draft: Draft, constraint: Constraint) -> None:
-        if draft not in self._known:
-            self._known[draft] = constraint
-            self._known_bytes += _size(draft, constraint)
+    def _remember(self, sketch: Sketch, constraint: Constraint) -> None:
+        if sketch not in self._known:
+            self._known[sketch] = constraint
+            self._known_bytes += _size(sketch, constraint)
         while self._known_bytes > _REMEMBERED_BYTES:
             self._known_bytes -= _size(*self._known.popitem(last=False))
 
@@ -123,5 +123,5 @@ class Constraints:
         return Calls(tools, self._tool_format, choice.parallel and choice.name is None)
 
 
-def _size(draft: Draft, constraint: Constraint) -> int:
-    return _ENTRY_BYTES + len(draft.order) + len(constraint.grammar)
+def _size(sketch: Sketch, constraint: Constraint) -> int:
+    return _ENTRY_BYTES + len(sketch.order) + len(constraint.grammar)

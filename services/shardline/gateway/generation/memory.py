@@ -4,12 +4,23 @@ A request may hold only as much as it leaves free. So large ones run out of room
 ones still find some.
 """
 
+import ctypes
+
 from shardline.fleet.errors import QueueFull
 from shardline.gateway.text.errors import RequestError
 
 ADMISSION_BYTES = 512 << 20
 # Replies that have begun may take this much more, so that no burst of arrivals ends them.
 REPLY_BYTES = 256 << 20
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def return_large_blocks() -> None:
+    """glibc would keep freed blocks of up to 32 MiB, in each thread, beside what is claimed."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 class Memory:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from shardline.engine.request import Constraint, Pooling, Request
-from shardline.gateway.generation.constraints import Constraints, Draft
+from shardline.gateway.generation.constraints import Constraints, Sketch
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job, RawPrompt
 from shardline.gateway.generation.sampling import SEEDS, first_seed, resolve_sampling
@@ -67,8 +67,8 @@ class Prepared:
     """A job's tasks, but for their constraints."""
 
     tasks: list[Task]  # one for each choice of each prompt, in that order
-    draft: Draft | None
-    answer_draft: Draft | None  # for after a thought that its budget ends
+    sketch: Sketch | None
+    answer_sketch: Sketch | None  # for after a thought that its budget ends
     size: int  # in bytes
 
 
@@ -131,7 +131,7 @@ class Preparer:
             raise RequestError("logit_bias", problem)
         budget = self._budget(job, context) if markup.thinking != "over" else None
         shape = None if job.embed else job.shape or self._default_shape
-        draft = self._constraints.draft(shape, chat, markup.thinking)
+        sketch = self._constraints.sketch(shape, chat, markup.thinking)
         stops, seed = StopTable(job.stop, check), first_seed(job, self._settings.seed)
         tasks = []
         for prompt in encoded:
@@ -139,23 +139,23 @@ class Preparer:
             for choice in range(job.choices):
                 sampling = replace(base.sampling, seed=(seed + choice) % SEEDS)
                 request = replace(base, prompt=prompt, max_tokens=max_tokens, sampling=sampling)
-                tasks.append(Task(request, stops, markup, budget, draft.field if draft else ""))
+                tasks.append(Task(request, stops, markup, budget, sketch.field if sketch else ""))
         size = (
             stops.size
             + _TOKEN_BYTES * sum(map(len, encoded))
             + _BIAS_BYTES * len(base.sampling.logit_bias)
             + num_choices * (_CHOICE_BYTES + _ALTERNATIVE_BYTES * (base.num_logprobs or 0))
         )
-        answer_draft = self._constraints.draft(shape, chat, "over") if budget else None
-        return Prepared(tasks, draft, answer_draft, size)
+        answer_sketch = self._constraints.sketch(shape, chat, "over") if budget else None
+        return Prepared(tasks, sketch, answer_sketch, size)
 
     async def constrain(self, prepared: Prepared) -> list[Task]:
         """The complete tasks. This belongs to the event loop's thread."""
-        if prepared.draft is None:
+        if prepared.sketch is None:
             return prepared.tasks
-        constraint = await self._constraints.compile(prepared.draft)
+        constraint = await self._constraints.compile(prepared.sketch)
         if budget := prepared.tasks[0].budget:
-            answer = await self._constraints.compile(prepared.answer_draft)
+            answer = await self._constraints.compile(prepared.answer_sketch)
             budget = dataclasses.replace(budget, constraint=answer)
         return [
             dataclasses.replace(

@@ -33,6 +33,7 @@ class Connection(HttpToolsProtocol):
         self._answering: RequestResponseCycle | None = None
         self._timer: asyncio.TimerHandle | None = None  # runs only while nothing is being answered
         self._is_in_head = False
+        self._is_last = False  # the client has asked to close after this request
         self._is_deaf = False  # it takes no further request
         self._head_bytes = 0
         self._unparsed_bytes = 0  # the parser keeps a header to itself until it is whole
@@ -92,6 +93,8 @@ class Connection(HttpToolsProtocol):
             raise HTTPException(503, f"The limit of {self._crowd.limit} connections is reached")
         super().on_headers_complete()
         self._is_in_head, self._unparsed_bytes = False, 0
+        # A client may send its whole body before it reads a refusal, so stay open until then.
+        self._is_last, self.cycle.keep_alive = not self.cycle.keep_alive, True
 
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
@@ -99,8 +102,12 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        if self._answering is None and not self._is_in_head:  # It was refused before its end.
-            self._set_timer(self.timeout_keep_alive)
+        if self._is_in_head:  # of an offer, which is read again
+            return
+        if self._is_last:
+            self.cycle.keep_alive = False
+        if self._answering is None:  # It was refused before its end.
+            self._set_timer(0 if self._is_last else self.timeout_keep_alive)
 
     def on_response_complete(self) -> None:
         self._answering = None

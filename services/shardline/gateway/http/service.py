@@ -11,7 +11,7 @@ from shardline.engine.request import Pooling
 from shardline.fleet.fleet import Fleet
 from shardline.gateway.generation.constraints import Constraints
 from shardline.gateway.generation.lanes import Lane, Lanes
-from shardline.gateway.generation.memory import Memory
+from shardline.gateway.generation.memory import Memory, return_large_blocks
 from shardline.gateway.generation.prepare import Preparer
 from shardline.gateway.generation.run import Generator
 from shardline.gateway.metrics.fleet import FleetCollector
@@ -46,6 +46,7 @@ class Service:
         self.generator = Generator(fleet, text.tokenizer, self.metrics)
 
         self.memory = Memory()
+        return_large_blocks()
         # Every busy thread competes with the event loop for the GIL, so there are few.
         self.lanes = Lanes(
             Lane("prepare", threads=3, max_bytes=256 << 10, seconds=0.1),

@@ -65,7 +65,7 @@ def _endpoint(service: Service, kind: type[Body]) -> Endpoint:
         exchange: Exchange = request.state.exchange
         body, prepared = await _prepare(service, request, kind)
         tasks = prepared.tasks
-        if prepared.draft:
+        if prepared.sketch:
             async with while_connected(request.receive):
                 tasks = await service.preparer.constrain(prepared)
             exchange.claim.resize(exchange.claim.size + tasks[0].grammar_bytes)
