@@ -17,7 +17,7 @@ UV := .tools/uv/bin/uv
 SYNC := $(UV) sync --frozen --inexact $(if $(EXTRA),--extra $(EXTRA))
 BIN := .venv/bin
 
-.PHONY: run test test-install test-deploy lint format soak ceiling setup clean
+.PHONY: run test test-install test-deploy lint format soak fuzz gateway_memory ceiling setup clean
 
 run: $(UV)
 	$(SYNC) --no-dev
@@ -47,7 +47,7 @@ format: setup
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-soak ceiling: setup
+soak fuzz gateway_memory ceiling: setup
 	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 # Beside a CUDA extra, a second NVRTC could be the one that CuPy finds.
