@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from shardline.gateway.text.checks import Interrupted
 
 T = TypeVar("T")
 
-# In a lane, work lets smaller work pass for a second for each so many of its own bytes.
-_BYTES_PER_SECOND = 8 << 10
+# In a lane, work lets smaller work pass for two seconds for each doubling of its size from here.
+# That is 22 s for the largest body, so even a lane that never empties starves nothing.
+_SMALL_BYTES = 8 << 10
 
 
 class TooCostly(Interrupted):
@@ -57,7 +59,7 @@ class Lane:
 
     async def run(self, work: Callable[[Allowance], T], size: int, is_last: bool) -> T:
         turn: _Turn[T] = _Turn(work, Allowance(self.seconds, is_last), Future())
-        rank = time.monotonic() + size / _BYTES_PER_SECOND
+        rank = time.monotonic() + 2 * math.log2(1 + size / _SMALL_BYTES)
         with self._lock:
             heapq.heappush(self._queue, (rank, next(self._serials), turn))
         self._threads.submit(self._take_turn)
