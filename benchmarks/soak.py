@@ -137,10 +137,11 @@ class Soak:
             await asyncio.sleep(0.1)
 
     def _measure_memory(self, workers):
+        """Shared pages count once: grammar processes are forks, and share most of theirs."""
         sizes = Counter()
         for process in (psutil.Process(self._server.process.pid), *self._server.descendants()):
             with suppress(psutil.NoSuchProcess):
-                sizes[process.pid in workers] += process.memory_info().rss
+                sizes[process.pid in workers] += process.memory_full_info().pss
         self.memory.append((sizes[False], sizes[True]))
 
 
