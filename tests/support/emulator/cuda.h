@@ -15,6 +15,7 @@
 #define __shared__ static
 #define __align__(n) __attribute__((aligned(n)))
 #define __launch_bounds__(...)
+#define __grid_constant__
 
 struct __align__(8) uint2 {
   unsigned x, y;
@@ -48,6 +49,8 @@ void close_copy_group();
 void finish_copies(int pending_groups);
 // Lets other threads run. `changed` tells that this one did what another may wait for.
 void give_way(bool changed);
+// Lets other blocks run, once this one has got as far as it can.
+void await_other_blocks();
 void named_barrier(int id, int threads, bool waits);
 void run_grid(const unsigned* shape, void (*thread)(void**), void** parameters);
 
@@ -111,6 +114,7 @@ template <class T>
 T atomicAdd(T* p, T x) {
   return std::exchange(*p, *p + x);
 }
+inline unsigned atomicOr(unsigned* p, unsigned x) { return std::exchange(*p, *p | x); }
 inline unsigned atomicInc(unsigned* p, unsigned last) {
   return std::exchange(*p, *p >= last ? 0 : *p + 1);
 }

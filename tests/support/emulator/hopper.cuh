@@ -15,6 +15,7 @@ struct Barrier {
     if (--missing == 0) missing = count, phase ^= 1, give_way(true);
   }
   void arrive_after_copies() { close_copy_group(), finish_copies(0), arrive(); }
+  template <bool READ_ONCE = false>
   void arrive_with(void* to, const void* from, u32 bytes) {
     if (((uintptr_t)to | (uintptr_t)from | bytes) % 16) fputs("a copy is misaligned\n", stderr), abort();
     memcpy(to, from, bytes), arrive();
@@ -24,6 +25,20 @@ struct Barrier {
   }
 };
 
+INLINE uint4 load_global(const uint4* p) { return *p; }
+INLINE void prefetch_range(const void*, u32) {}
+template <class T>
+INLINE T load_latest(const T* p) {
+  return *p;
+}
+template <class T>
+INLINE void send(T* p, T v) {
+  *p = v, give_way(true);
+}
+template <int NANOSECONDS>
+INLINE void pause() {
+  await_other_blocks();
+}
 INLINE void publish_shared() {}
 INLINE void meet(int id, int threads) { named_barrier(id, threads, true); }
 INLINE void signal(int id, int threads) { named_barrier(id, threads, false); }

@@ -15,7 +15,7 @@ INLINE void prefetch(const u8*) {}
 
 INLINE float to_float(u16 h) { return _cvtsh_ss(h); }
 INLINE u32 rounded(float a, float b) { return _cvtss_sh(a, 0) | (u32)_cvtss_sh(b, 0) << 16; }
-INLINE float saturated(float x) { return x > 65504 ? 65504 : x < -65504 ? -65504 : x; }
+INLINE float saturated(float x) { return x != x ? NAN : x > 65504 ? 65504 : x < -65504 ? -65504 : x; }
 INLINE u32 to_half2(float a, float b) { return rounded(saturated(a), saturated(b)); }
 INLINE u32 fma2(u32 a, u32 b, u32 c) {
   auto one = [&](int by) { return to_float(a >> by) * to_float(b >> by) + to_float(c >> by); };

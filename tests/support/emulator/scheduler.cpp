@@ -1,5 +1,8 @@
-// Runs a grid's blocks one after another, and a block's threads as fibers.
+// Runs a grid's blocks one after another, and a block's threads as fibers. A block that waits for
+// others is set aside, with its dynamic shared memory.
 #include <deque>
+#include <string>
+#include <vector>
 
 #include "cuda.h"
 
@@ -42,7 +45,8 @@ alignas(32) char lanes[32][2][32][32];
 void* scheduler;
 void (*thread_body)(void**);
 void** thread_parameters;
-unsigned long progress;
+unsigned long progress, resumptions;
+bool awaits_others;
 
 void yield() { switch_stack(&fibers[threadIdx.x].stack_pointer, scheduler); }
 
@@ -67,7 +71,7 @@ void fiber_main() {
   yield();
 }
 
-void run_block(unsigned shared_bytes) {
+void start_block(unsigned shared_bytes) {
   memset(shared_memory, 0xff, shared_bytes + 1024);  // NaNs, as halves and as floats
   block = {0, blockDim.x};
   memset(named, 0, sizeof named);
@@ -77,6 +81,11 @@ void run_block(unsigned shared_bytes) {
     fibers[i].stack_pointer = top - 6, fibers[i].done = false, fibers[i].copies.clear();
     warps[i / 32] = {0, 32};
   }
+}
+
+// Returns whether it has ended.
+bool run_block(unsigned shared_bytes) {
+  awaits_others = false, resumptions++;
   while (block.expected) {
     unsigned long before = progress;
     // A warp runs as far as it can before the next starts, which brings out missing barriers.
@@ -88,11 +97,34 @@ void run_block(unsigned shared_bytes) {
             switch_stack(&scheduler, fibers[threadIdx.x].stack_pointer);
       }
     }
+    if (progress == before && awaits_others) return false;
     if (progress == before) fputs("a block is deadlocked\n", stderr), abort();
   }
   for (unsigned i = 0; i < 1024; i++)
     if (shared_memory[shared_bytes + i] != 0xff) fputs("shared memory overran\n", stderr), abort();
+  return true;
 }
+
+class Waiting {
+  std::vector<std::pair<void*, std::string>> pieces;
+  std::vector<Fiber> threads{fibers, fibers + blockDim.x};
+
+  void keep(void* start, size_t size) { pieces.emplace_back(start, std::string((char*)start, size)); }
+
+ public:
+  Waiting(unsigned shared_bytes) {
+    keep(shared_memory, shared_bytes + 1024), keep(&blockIdx, sizeof blockIdx);
+    keep(&block, sizeof block), keep(warps, sizeof warps), keep(named, sizeof named);
+    keep(lanes, sizeof lanes);
+    for (unsigned i = 0; i < blockDim.x; i++)
+      keep(fibers[i].stack_pointer, stacks[i] + sizeof stacks[i] - (char*)fibers[i].stack_pointer);
+  }
+
+  void restore() {
+    for (auto& [start, bytes] : pieces) memcpy(start, bytes.data(), bytes.size());
+    std::copy(threads.begin(), threads.end(), fibers);
+  }
+};
 
 }  // namespace
 
@@ -107,6 +139,11 @@ const char* exchange(const void* value, int size) {
 }
 
 void give_way(bool changed) { changed ? (void)progress++ : yield(); }
+
+void await_other_blocks() {
+  awaits_others = true;
+  for (unsigned long since = resumptions; since == resumptions;) yield();
+}
 
 void named_barrier(int id, int threads, bool waits) {
   Barrier& b = named[id];
@@ -135,7 +172,17 @@ void finish_copies(int pending_groups) {
 void run_grid(const unsigned* shape, void (*thread)(void**), void** parameters) {
   gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], 1, 1};
   thread_body = thread, thread_parameters = parameters;
+  std::deque<Waiting> waiting;
+  auto run = [&] {
+    if (!run_block(shape[4])) waiting.emplace_back(shape[4]);
+  };
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) run_block(shape[4]);
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) start_block(shape[4]), run();
+  for (size_t stuck = 0; !waiting.empty(); waiting.pop_front()) {
+    unsigned long before = progress;
+    waiting.front().restore(), run();
+    stuck = progress == before ? stuck + 1 : 0;
+    if (stuck > waiting.size()) fputs("the grid is deadlocked\n", stderr), abort();
+  }
 }

@@ -171,7 +171,7 @@ class Attention:
             self._launch_wide(shape, sinks != 0, *arguments, prefill_blocks)
         blocks = ceil_div(group, decode.rows)
         module = launch(decode, blocks, decode_spans, DECODE=1, SECOND=bucket.prefill)
-        warps = min(max(cutter.decode_spans // bucket.sequences // 4, 1), 16)
+        warps = min(max(cutter.decode_spans // bucket.sequences // 4, 1), 8)
         grid = merged_rows, q.heads, ceil_div(width, 128)
         recorder.launch(module, "merge", grid, 32 * warps, result, partials, step)
         return out

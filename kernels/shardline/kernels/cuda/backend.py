@@ -18,6 +18,8 @@ from shardline.kernels.backend import Activation, DeltaRule, Forward, Norm, Rope
 from shardline.kernels.batch import Batch, Limits, Outputs
 from shardline.kernels.caches import CacheSizes, Region, ring_pages
 from shardline.kernels.cuda.attention import Attention, Pages, PageShape, Queries
+from shardline.kernels.cuda.chain import Phase, Routing
+from shardline.kernels.cuda.chain_launches import ChainLauncher
 from shardline.kernels.cuda.deltanet import DeltaNet
 from shardline.kernels.cuda.drafting import Journal, Trail
 from shardline.kernels.cuda.launch import Call, Launch
@@ -40,6 +42,8 @@ if TYPE_CHECKING:
 
 
 class CudaBackend:
+    _may_chain = True
+
     def __init__(
         self,
         limits: Limits,
@@ -61,7 +65,10 @@ class CudaBackend:
         device, tuning = self._device, self._tuning
         self._limits, self._width = limits, hidden
         self._tables = StepTables(device)
-        self._recorder = Recorder(device.target, self._tables.pointer, tuning)
+        step, chains = self._tables.pointer, None
+        if self._may_chain and device.target.warpgroups and tuning.chains:
+            chains = ChainLauncher(device, tuning, hidden, step)
+        self._recorder = Recorder(device.target, step, tuning, chains)
         self._residual = Residual(self._recorder)
         self._products = Products(self._recorder, tuning)
         self._attention = Attention(self._recorder, self._tables, tuning)
@@ -72,7 +79,7 @@ class CudaBackend:
         self._routers_arrived = device.allocate(4)
         self._mover = Mover(device.copier, limits)
         self._scratch: list[Any] = []
-        self._head_start: int | None = None  # where the head begins among the recorded calls
+        self._layers: list[Call] | None = None  # once the head is being recorded
         self._buckets: dict[Key, Bucket] = {}  # the one whose recording gives each program
         self._examples: dict[object, Call] = {}  # of each kernel, and of cuBLAS
 
@@ -182,13 +189,15 @@ class CudaBackend:
         return out
 
     def norm(self, x: Floats, norm: Norm) -> Operand:
+        if x.pointer == self._hidden.ptr:
+            return self._residual.operand(x, norm)
         out = self._recorder.new_operand(x.rows, x.width)
-        self._residual.norm(x, norm, out, is_hidden=x.pointer == self._hidden.ptr)
+        self._residual.norm(x, norm, out, is_hidden=False)
         return out
 
     def norm_outputs(self, frame: Frame, norm: Norm) -> Operand:
         self._residual.settle(frame.hidden)
-        self._head_start = len(self._recorder.calls)
+        self._layers = self._recorder.take()
         out = self._recorder.new_operand(frame.output_rows, self._width)
         self._residual.norm(frame.hidden, norm, out, of_outputs=True)
         return out
@@ -199,7 +208,7 @@ class CudaBackend:
         matrices: Sequence[Matrix],
         biases: Sequence[Vector] | None = None,
     ) -> list[Floats]:
-        x, in_head = self._recorder.operand(x), self._head_start is not None
+        x, in_head = self._recorder.operand(x), self._layers is not None
         outs = self._products.linear(x, matrices, self._recorder.arena, whole=in_head)
         if biases is None:
             return outs
@@ -216,9 +225,12 @@ class CudaBackend:
     ) -> None:
         self._residual.make_room(frame.hidden)
         x = self._recorder.operand(x)
-        (out,) = self._products.linear(
-            replace(x, scale=x.scale * scale), [matrix], self._residual.arena
-        )
+        x = replace(x, scale=x.scale * scale)
+        if self._recorder.is_chained(x.rows):
+            phase = Phase(x, [matrix], frame.hidden, adds=True, bias=_address(bias), gate=gate)
+            self._recorder.chain(phase)
+            return
+        (out,) = self._products.linear(x, [matrix], self._residual.arena)
         self._residual.add(replace(out, bias=_address(bias)), gate)
 
     def branch_linear(self, frame: Frame, x: Floats | Operand, matrix: Matrix) -> Floats:
@@ -351,23 +363,30 @@ class CudaBackend:
     def gated_norm(self, x: Floats, norm: Norm, gate: Floats) -> Operand:
         return gated_norm(self._recorder, x, norm, gate)
 
-    def route(self, frame: Frame, logits: Floats, router: Router) -> Picks:
+    def route(self, frame: Frame, logits: Floats, router: Router) -> Picks | Routing:
         return route(self._recorder, self._products, logits, router, self._routers_arrived.ptr)
 
     def add_experts(
-        self, frame: Frame, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix
+        self, frame: Frame, x: Operand, picks: Picks | Routing, *stacks: Matrix
     ) -> None:
         self._residual.make_room(frame.hidden)
-        out = self._residual.arena.floats(x.rows, down.rows, picks.used)
-        self._products.experts(x, picks, gate, up, down, out)
+        if isinstance(picks, Routing):
+            self._products.chained_experts(x, picks, stacks, frame.hidden, adds=True)
+            return
+        out = self._residual.arena.floats(x.rows, stacks[-1].rows, picks.used)
+        self._products.experts(x, picks, *stacks, out)
         self._residual.add(out)
 
     def branch_experts(
-        self, frame: Frame, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix
+        self, frame: Frame, x: Operand, picks: Picks | Routing, *stacks: Matrix
     ) -> Floats:
         self._residual.settle(frame.hidden)
-        out = self._residual.arena.floats(x.rows, down.rows, picks.used)
-        self._products.experts(x, picks, gate, up, down, out)
+        if isinstance(picks, Routing):
+            out = self._residual.arena.floats(x.rows, stacks[-1].rows)
+            self._products.chained_experts(x, picks, stacks, out, adds=False)
+            return out
+        out = self._residual.arena.floats(x.rows, stacks[-1].rows, picks.used)
+        self._products.experts(x, picks, *stacks, out)
         return out
 
     def soft_cap(self, logits: Floats, cap: float) -> None:
@@ -401,7 +420,7 @@ class CudaBackend:
         return Region(memory.ptr, memory)
 
     def _arenas(self) -> list[Arena]:
-        own = self._products.expanded, self._attention.chunks
+        own = self._products.expanded, self._attention.chunks, self._residual.unfinished
         return [self._recorder.arena, self._residual.arena, *own]
 
     def _tune(self, progress: Callable[[], None]) -> None:
@@ -437,13 +456,14 @@ class CudaBackend:
     def _record(self, forward: Forward, bucket: Bucket) -> dict[Key, list[Call]]:
         batch = Batch(outputs=np.zeros(1, host.OUTPUT))
         frame = self._frame(batch, bucket, min(bucket.rows, padded(self._limits.outputs)))
+        self._residual.begin()
         forward(frame)
         self._residual.settle(frame.hidden)
         self.release()
-        calls = self._recorder.take()
-        split = len(calls) if self._head_start is None else self._head_start
-        self._head_start = None
-        return {bucket: calls[:split], frame.output_rows: calls[split:]}
+        last, layers, self._layers = self._recorder.take(), self._layers, None
+        if layers is None:
+            return {bucket: last, frame.output_rows: []}
+        return {bucket: layers, frame.output_rows: last}
 
 
 def _address(vector: Vector | None) -> int:

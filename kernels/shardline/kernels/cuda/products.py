@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from shardline.kernels.backend import Norm
+from shardline.kernels.cuda.chain import Layout, Phase, Routing
 from shardline.kernels.cuda.grids import (
     DIRECT_TOKENS,
     WIDE_WARPS,
@@ -15,7 +16,7 @@ from shardline.kernels.cuda.grids import (
     wide_grid,
 )
 from shardline.kernels.cuda.launch import Argument, Gemm, Module, ceil_div, round_up
-from shardline.kernels.cuda.matrix import Matrix, tile_bytes
+from shardline.kernels.cuda.matrix import TILE_WEIGHTS, Matrix, tile_bytes
 from shardline.kernels.cuda.recorder import ROWS, Recorder
 from shardline.kernels.cuda.tensors import SPAN, Arena, Floats, Operand
 from shardline.kernels.cuda.tuning import Tuning
@@ -68,7 +69,10 @@ class Products:
     ) -> list[Floats]:
         """Results lie side by side in `arena`, and in one part only if `whole`."""
         *starts, width = accumulate((matrix.padded_rows for matrix in matrices), initial=0)
-        if self._wants_cublas(x, matrices):
+        if self._recorder.is_chained(x.rows):
+            out = arena.floats(x.rows, width)
+            self._recorder.chain(Phase(x, matrices, out))
+        elif self._wants_cublas(x, matrices):
             out = arena.floats(x.rows, width)
             self._cublas(x, matrices, [out.columns(start, 0) for start in starts])
         else:
@@ -78,6 +82,10 @@ class Products:
         return [out.columns(at, matrix.rows) for at, matrix in zip(starts, matrices, strict=True)]
 
     def gated(self, x: Operand, gate: Matrix, up: Matrix) -> Operand:
+        if self._recorder.is_chained(x.rows):
+            out = self._inner(x, gate.rows)
+            self._recorder.chain(Phase(x, [gate, up], halves=out, gated=True))
+            return out
         grid = self._grid(x, [gate, up], gated=True)
         idle = grid.tokens > DIRECT_TOKENS and 2 * grid.size < self._multiprocessors
         if idle or self._wants_cublas(x, [gate, up]):
@@ -107,8 +115,23 @@ class Products:
             x.rows, width
         )
         x = recorder.operand(x, matrix.groups)
-        self._launch(x, [matrix], self._grid(x, [matrix]), out)
+        if recorder.is_chained(x.rows):
+            results = (out, None) if isinstance(out, Floats) else (None, out)
+            recorder.chain(Phase(x, [matrix], *results, Layout.BY_HEAD))
+        else:
+            self._launch(x, [matrix], self._grid(x, [matrix]), out)
         return out
+
+    def chained_experts(
+        self, x: Operand, routing: Routing, stacks: Sequence[Matrix], out: Floats, adds: bool
+    ) -> None:
+        """`stacks` are gate, up and down. Each chosen expert has inner values for every row."""
+        chosen = min(x.rows * routing.router.used, stacks[0].groups)
+        inner = self._inner(x, chosen * round_up(stacks[0].rows, TILE_WEIGHTS))
+        self._recorder.chain(
+            Phase(x, stacks[:2], None, inner, Layout.EACH_EXPERT, gated=True, routing=routing),
+            Phase(inner, stacks[2:], out, None, Layout.ALL_EXPERTS, adds=adds),
+        )
 
     def experts(
         self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, out: Floats

@@ -1,7 +1,10 @@
 """Collects the calls that ops make, and owns the scratch that those calls use."""
 
 from dataclasses import replace
+from typing import cast
 
+from shardline.kernels.cuda.chain import MOST_ROWS, Chain, Phase
+from shardline.kernels.cuda.chain_launches import ChainLauncher
 from shardline.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
 from shardline.kernels.cuda.target import Target
 from shardline.kernels.cuda.tensors import Arena, Floats, Operand
@@ -12,12 +15,14 @@ _THREADS = 256
 
 
 class Recorder:
-    def __init__(self, target: Target, step: int, tuning: Tuning) -> None:
-        self.target = target
+    def __init__(
+        self, target: Target, step: int, tuning: Tuning, chains: ChainLauncher | None = None
+    ) -> None:
+        self.target, self.chains = target, chains
         self.step = step  # the address of the Step
         self.arena = Arena()
         self._least_wide_rows = tuning.wide_least_tokens
-        self.calls: list[Call] = []
+        self.calls: list[Call | Chain] = []
         self.postponed: list[Call] = []  # until `catch_up`, which comes before their results' use
 
     def launch(
@@ -41,6 +46,21 @@ class Recorder:
         """Whether products of this many rows go to `wide_product.cu`."""
         return self.target.warpgroups and rows >= self._least_wide_rows
 
+    def is_chained(self, rows: int) -> bool:
+        """Whether they go to `chain.cu`."""
+        return self.chains is not None and rows <= MOST_ROWS
+
+    @property
+    def open_chain(self) -> Chain | None:
+        return last if self.calls and isinstance(last := self.calls[-1], Chain) else None
+
+    def chain(self, *phases: Phase) -> None:
+        """These stay in one launch."""
+        chain = self.open_chain
+        if not (chain and chain.takes(phases)):
+            self.calls.append(chain := Chain(phases[0].x.rows))
+        chain.phases += phases
+
     def new_operand(self, rows: int, width: int) -> Operand:
         return self.arena.operand(rows, width, wide=self.is_wide(rows))
 
@@ -59,4 +79,4 @@ class Recorder:
 
     def take(self) -> list[Call]:
         calls, self.calls = self.calls, []
-        return calls
+        return self.chains.launches(calls) if self.chains else cast(list[Call], calls)

@@ -1,6 +1,7 @@
-"""The residual stream. Products are added to it only by the norm that reads it next."""
+"""The residual stream. Products are added to it by a chain, or else by the norm that comes next."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardline.kernels.backend import Norm
@@ -26,6 +27,25 @@ class Residual:
         self._addends: list[tuple[tuple[int, ...], ...]] = []
         self._normed: _Normed | None = None  # never beside addends
         self.arena = Arena()  # of the addends, which must outlive the recorder's own
+        self.unfinished = Arena()  # of the last norm that a chain began
+        self._has_units = False  # whether the recording has had a norm that chains can go by
+
+    def begin(self) -> None:
+        self._has_units = False
+
+    def operand(self, hidden: Floats, norm: Norm) -> Operand:
+        """The stream's norm, for products. A chain that has just added to it goes on with that."""
+        recorder, chain = self._recorder, self._recorder.open_chain
+        if chain and chain.may_begin_norm and self._has_units and not self._normed:
+            self.unfinished.release()
+            out = replace(self.unfinished.operand(hidden.rows, hidden.width), unfinished=True)
+            chain.begin_norm(norm, out)
+            return out
+        out, units = recorder.new_operand(hidden.rows, hidden.width), 0
+        if recorder.chains and recorder.is_chained(hidden.rows) and not self._normed:
+            units, self._has_units = recorder.chains.state, True
+        self.norm(hidden, norm, out, units=units)
+        return out
 
     def make_room(self, hidden: Floats) -> None:
         """Call this before taking an addend's memory from `arena`."""
@@ -65,6 +85,7 @@ class Residual:
         *,
         is_hidden: bool = True,
         of_outputs: bool = False,
+        units: int = 0,
     ) -> None:
         addends, normed = [], None
         if is_hidden:
@@ -90,6 +111,7 @@ class Residual:
             *[*addends, _NO_ADDEND, _NO_ADDEND][:_MOST_ADDENDS],
             *((norm.gain.ptr, x.width, float(norm.epsilon)) if norm else (0, x.width, 0.0)),
             self._recorder.step if of_outputs else 0,
+            units,
             shared_bytes=8 * x.width,
         )
 

@@ -1,6 +1,8 @@
 """The launch that chooses experts, and sorts rows by them."""
 
 from shardline.kernels.backend import Router
+from shardline.kernels.cuda.chain import Routing
+from shardline.kernels.cuda.chain_launches import router_argument
 from shardline.kernels.cuda.launch import Module, ceil_div
 from shardline.kernels.cuda.products import EXPERT_TILE_BYTES, Picks, Products
 from shardline.kernels.cuda.recorder import Recorder
@@ -9,8 +11,10 @@ from shardline.kernels.cuda.tensors import Floats
 
 def route(
     recorder: Recorder, products: Products, logits: Floats, router: Router, arrived: int
-) -> Picks:
+) -> Picks | Routing:
     """`arrived` is the address of a counter at zero."""
+    if recorder.is_chained(logits.rows):
+        return Routing(logits, router)
     rows, experts, take = logits.rows, logits.width, recorder.arena.take
     pairs = rows * router.used
     tokens = products.expert_tile_tokens(rows, pairs / experts)
@@ -19,12 +23,11 @@ def route(
     picks = Picks(*lists, rows, router.used, tiles, tokens, range(experts))
     warps = min(max(rows, 4), 32)
     module = Module.of("route.cu", EXPERTS=experts, GROUPS=router.groups)
-    bias, factors = (vector.ptr if vector else 0 for vector in (router.bias, router.factors))
     recorder.launch(
         *(module, "route", (ceil_div(rows, warps), 1, 1), 32 * warps),
         *((take(4 * pairs), picks.weights, rows), picks.pairs, picks.tiles, tiles, tokens),
         logits.argument,
-        (bias, router.used, router.sigmoid, router.normalize, factors, router.used_groups),
+        router_argument(router),
         *(float(router.scale), arrived, recorder.step),
     )
     return picks

@@ -10,6 +10,13 @@ NO_FLOATS, NO_OPERAND = (0, 0, 0, 0, 0), (0, 0, 0)
 _ALIGNMENT = 256
 
 
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Tells one piece of scratch from all others, which may have had its address."""
+
+    size: int
+
+
 @dataclass(frozen=True)
 class Floats:
     """Float32 rows, as `parts` partial sums and a bias that the reader adds up."""
@@ -20,6 +27,7 @@ class Floats:
     stride: int
     parts: int = 1
     bias: int = 0
+    origin: Origin | None = None
 
     @property
     def argument(self) -> tuple[int, ...]:
@@ -38,6 +46,8 @@ class Operand:
     width: int
     scale: float = 1.0
     wide: bool = False
+    origin: Origin | None = None
+    unfinished: bool = False  # a norm that a chain has begun, and only a chain can read
 
     @property
     def stride(self) -> int:
@@ -77,10 +87,12 @@ class Arena:
         return self._start + offset
 
     def floats(self, rows: int, width: int, parts: int = 1) -> Floats:
-        return Floats(self.take(4 * parts * rows * width), rows, width, width, parts)
+        origin = Origin(4 * parts * rows * width)
+        return Floats(self.take(origin.size), rows, width, width, parts, 0, origin)
 
     def operand(self, rows: int, width: int, scale: float = 1.0, wide: bool = False) -> Operand:
-        return Operand(self.take(2 * rows * round_up(width, SPAN)), rows, width, scale, wide)
+        origin = Origin(2 * rows * round_up(width, SPAN))
+        return Operand(self.take(origin.size), rows, width, scale, wide, origin)
 
     def release(self) -> None:
         self._used = 0

@@ -7,6 +7,14 @@ from dataclasses import dataclass
 class Tuning:
     # Products of up to 8 tokens
     direct_ahead: int = 1
+    # The same as chains
+    chains: int = 1
+    chain_kilobytes: int = 204
+    chain_flight_kilobytes: int = 48
+    chain_next_megabytes: int = 0
+    chain_once: int = 1
+    chain_pause: int = 0
+    chain_bound: int = 768
     # Products of more
     staged_most_tokens: int = 64
     staged_warps: int = 4

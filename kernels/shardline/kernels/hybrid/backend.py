@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 class HybridBackend(CudaBackend):
     _products: HybridProducts
+    _may_chain = False  # errands need finished norms, and picks in memory
 
     def __init__(
         self,

@@ -203,9 +203,9 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
 
 // Joins a row's parts. blockIdx.x is the row and blockIdx.y the head; blockIdx.z picks 128 values,
 // four per lane, and the warps take turns over the parts.
-KERNEL __launch_bounds__(512) merge(Result result, Partials partials, const Step* step) {
-  __shared__ float4 sums[16][32];
-  __shared__ float2 totals[16];
+KERNEL __launch_bounds__(256) merge(Result result, Partials partials, const Step* step) {
+  __shared__ float4 sums[8][32];
+  __shared__ float2 totals[8];
   let_next_kernel_start();
   int row = blockIdx.x, head = blockIdx.y, column = 128 * blockIdx.z + 4 * lane_id();
   if (row >= step->num_merged) return wait_for_inputs();

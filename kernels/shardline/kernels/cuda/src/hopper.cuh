@@ -23,11 +23,19 @@ struct Barrier {
   }
 
   // Arrives, and has the phase last until the copy engine has brought these bytes.
+  // Those that are READ_ONCE are the first to leave L2.
+  template <bool READ_ONCE = false>
   INLINE void arrive_with(void* to, const void* from, u32 bytes) {
+    i64 policy;
+    if (READ_ONCE)
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;\n"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::
-            "r"(shared_address(this)), "r"(shared_address(to)), "l"(from), "r"(bytes)
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%1], [%2], %3, [%0], %4;" ::"r"(shared_address(this)), "r"(shared_address(to)), "l"(from),
+        "r"(bytes), "l"(policy)
         : "memory");
   }
 
@@ -40,6 +48,50 @@ struct Barrier {
         : "memory");
   }
 };
+
+INLINE uint4 load_global(const uint4* p) {
+  uint4 r;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+               : "l"(p)
+               : "memory");
+  return r;
+}
+
+// Words that blocks exchange while they run, through L2.
+INLINE uint4 load_latest(const uint4* p) {
+  uint4 r;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+               : "l"(p)
+               : "memory");
+  return r;
+}
+INLINE float2 load_latest(const float2* p) {
+  float2 r;
+  asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];" : "=f"(r.x), "=f"(r.y) : "l"(p) : "memory");
+  return r;
+}
+INLINE float load_latest(const float* p) {
+  float r;
+  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(r) : "l"(p) : "memory");
+  return r;
+}
+INLINE void send(u32* p, u32 v) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
+}
+INLINE void send(float2* p, float2 v) {
+  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(p), "f"(v.x), "f"(v.y) : "memory");
+}
+
+template <int NANOSECONDS>
+INLINE void pause() {
+  if (NANOSECONDS) asm volatile("nanosleep.u32 %0;" ::"n"(NANOSECONDS));
+}
+
+INLINE void prefetch_range(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
 
 // Between ordinary writes to shared memory, and the tensor cores' or the copy engine's use of it.
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

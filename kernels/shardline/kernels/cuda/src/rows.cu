@@ -15,10 +15,11 @@ INLINE float4 add(float4 x, const Addend& addend, int row, int column) {
 }
 
 // A block per row. It adds the addends to x in place, and then writes x's RMS norm to `out`, to
-// `floats` or nowhere. With `step`, the rows are those that its outputs name.
+// `floats` or nowhere. With `step`, the rows are those that its outputs name. `units`, unless null,
+// gets one over each row's RMS.
 KERNEL __launch_bounds__(1024)
     rms_norm(Operand out, float* floats, Floats x, Addend first, Addend second, const float* gain,
-             int width, float epsilon, const Step* step) {
+             int width, float epsilon, const Step* step, float* units) {
   let_next_kernel_start();
   int row = blockIdx.x;
   if (step) row = row < step->num_outputs ? step->outputs[row].row : 0;
@@ -38,6 +39,7 @@ KERNEL __launch_bounds__(1024)
   }
   if (!gain) return;
   float scale = rsqrtf(block_reduce(squares, Sum(), 0.f) / width + epsilon);
+  if (units && threadIdx.x == 0) units[row] = scale;
   for (int i = threadIdx.x; i < width / 4; i += blockDim.x) {
     float4 value = held[i] * scale * held[width / 4 + i];
     if (floats)

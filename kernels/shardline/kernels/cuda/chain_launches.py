@@ -1,0 +1,156 @@
+"""Turns a recording's chains into launches, and gives their mail its places.
+
+Mail is a result that its own chain reads; see `chain.cuh`. It lies in one of three boxes, which
+chains use in turn. Each chain empties the next one's box, and may still read the last one's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from shardline.kernels.backend import Router
+from shardline.kernels.cuda.chain import MOST_PHASES, MOST_ROWS, Chain, Layout, Phase
+from shardline.kernels.cuda.launch import Argument, Call, Launch, Module, round_up
+from shardline.kernels.cuda.matrix import tile_bytes
+from shardline.kernels.cuda.tensors import NO_FLOATS, Floats, Operand, Origin
+from shardline.kernels.cuda.tuning import Tuning
+
+if TYPE_CHECKING:
+    from shardline.kernels.cuda.device import Device
+
+_THREADS = 32 * 18
+_MOST_MATRICES = 4
+_STATE_BYTES = 512
+_BOXES, _BOX_BYTES = 3, 8 << 20
+_NO_MATRIX, _NO_ROUTING = (0,) * 6, (NO_FLOATS, (0,) * 6, 0.0, 0)
+_NO_PHASE = (0,) * (19 + len(NO_FLOATS)), (_NO_MATRIX,) * _MOST_MATRICES
+
+
+@dataclass
+class _Box:
+    start: int
+    size: int = 0
+    shifts: dict[Origin, int] = field(default_factory=dict)  # from where a result was recorded
+    squares: list[int] = field(default_factory=list)  # by phase
+
+    def take(self, size: int) -> int:
+        offset, self.size = self.size, self.size + round_up(size, 256)
+        assert self.size <= _BOX_BYTES
+        return self.start + offset
+
+
+class ChainLauncher:
+    def __init__(self, device: "Device", tuning: Tuning, hidden: int, step: int) -> None:
+        self._target, self._tuning, self._hidden, self._step = device.target, tuning, hidden, step
+        self._memory = device.allocate(_STATE_BYTES + _BOXES * _BOX_BYTES)
+        self.state = int(self._memory.ptr)  # the address of a `State`
+
+    def launches(self, recorded: Sequence[Call | Chain]) -> list[Call]:
+        chains = [each for each in recorded if isinstance(each, Chain)]
+        boxes = [self._box(chain, number) for number, chain in enumerate(chains)]
+        calls: list[Call] = []
+        if boxes and boxes[0].size:
+            calls.append(self._launch(Chain(1), [], chains[0], boxes[0]))
+        number = 0
+        for each in recorded:
+            if not isinstance(each, Chain):
+                calls.append(each)
+                continue
+            number += 1
+            following = (chains[number], boxes[number]) if number < len(chains) else (None, _Box(0))
+            calls.append(self._launch(each, boxes[:number], *following))
+        return calls
+
+    def _box(self, chain: Chain, number: int) -> _Box:
+        box = _Box(self.state + _STATE_BYTES + number % _BOXES * _BOX_BYTES)
+        read = {value.origin for phase in chain.phases for value in phase.inputs()}
+        for phase in chain.phases:
+            for result in phase.floats, phase.halves:
+                if result and result.origin and result.origin in read:
+                    box.shifts[result.origin] = box.take(result.origin.size) - result.pointer
+            squares = 4 * MOST_ROWS * self._target.multiprocessors
+            box.squares.append(box.take(squares) if phase.norm else 0)
+        return box
+
+    def _launch(
+        self, chain: Chain, boxes: list[_Box], following: Chain | None, next_box: _Box
+    ) -> Launch:
+        """The last of `boxes` is its own."""
+        tuning, routing, blocks = self._tuning, chain.routing, self._target.multiprocessors
+        matrices = [matrix for phase in chain.phases for matrix in phase.matrices]
+        formats = sorted({matrix.format for matrix in matrices}) or ["F16"]
+        shared_bytes = min(self._target.shared_bytes, tuning.chain_kilobytes << 10)
+        module = Module.of(
+            "chain.cu",
+            FORMATS=", ".join(formats),
+            EXPERTS=routing.logits.width if routing else 1,
+            GROUPS=routing.router.groups if routing else 1,
+            BIASED=any(m.bias for m in matrices) or any(phase.bias for phase in chain.phases),
+            BLOCKS=blocks,
+            MOST_PHASES=MOST_PHASES,
+            SHARED_BYTES=shared_bytes,
+            FLIGHT_BYTES=tuning.chain_flight_kilobytes << 10,
+            ONCE=tuning.chain_once,
+            PAUSE=tuning.chain_pause,
+            BOUND=tuning.chain_bound,
+        )
+        phases = [
+            _phase_argument(phase, formats, boxes, boxes[-1].squares[i])
+            for i, phase in enumerate(chain.phases)
+        ]
+        routed: Argument = _NO_ROUTING
+        if routing:
+            logits, router = _floats_argument(routing.logits, boxes), routing.router
+            routed = logits, router_argument(router), float(router.scale), self._step
+        argument = (
+            *(len(phases), chain.rows, self._hidden, self.state, next_box.start, next_box.size),
+            *(self._first_weights(following), routed, *phases),
+            *[_NO_PHASE] * (MOST_PHASES - len(phases)),
+        )
+        return Launch(module, "chain", (blocks, 1, 1), _THREADS, (argument,), shared_bytes)
+
+    def _first_weights(self, chain: Chain | None) -> Argument:
+        if not chain or chain.phases[0].routing:
+            return 0, 0
+        first = chain.phases[0].matrices[0]
+        size = first.groups * first.group_bytes
+        return first.pointer, min(size, self._tuning.chain_next_megabytes << 20)
+
+
+def router_argument(router: Router) -> Argument:
+    bias, factors = (vector.ptr if vector else 0 for vector in (router.bias, router.factors))
+    return bias, router.used, router.sigmoid, router.normalize, factors, router.used_groups
+
+
+def _phase_argument(p: Phase, formats: list[str], boxes: list[_Box], squares: int) -> Argument:
+    matrices: list[Argument] = [_NO_MATRIX] * _MOST_MATRICES
+    tiles, first = 0, p.matrices[0]
+    for i, m in enumerate(p.matrices):
+        tiles += m.row_tiles * (m.groups if p.layout is Layout.BY_HEAD else 1)
+        kind = formats.index(m.format), tile_bytes(m.format)
+        matrices[i] = m.pointer, m.row_tiles, tiles, *kind, m.bias.ptr if m.bias else p.bias
+    results = p.floats, p.halves
+    return (
+        *(_address(p.x, boxes), p.x.stride, p.x.origin in boxes[-1].shifts, p.x.unfinished),
+        *(first.units, p.layout, tiles, p.gated, first.activation),
+        *(float(p.x.scale), 1 / p.halves.scale if p.halves else 0.0),
+        *(_address(result, boxes) if result else 0 for result in results),
+        *(result.stride if result else 0 for result in results),
+        *(p.adds, _floats_argument(p.gate, boxes) if p.gate else NO_FLOATS),
+        *((p.norm.gain.ptr, squares, float(p.norm.epsilon)) if p.norm else (0, 0, 0.0)),
+        tuple(matrices),
+    )
+
+
+def _floats_argument(value: Floats, boxes: list[_Box]) -> Argument:
+    return _address(value, boxes), *value.argument[1:]
+
+
+def _address(value: Floats | Operand, boxes: list[_Box]) -> int:
+    if not value.origin:
+        return value.pointer
+    for age, box in enumerate(reversed(boxes)):
+        if value.origin in box.shifts:
+            assert age < _BOXES - 1, "its box has been emptied"
+            return value.pointer + box.shifts[value.origin]
+    return value.pointer

@@ -1,0 +1,140 @@
+// What the three kinds of warp in `chain.cu` share: the phases, a block's share of each, and the
+// block's memory.
+#pragma once
+#include "formats.cuh"
+#include "hopper.cuh"
+#include "route.cuh"
+
+constexpr int WARPS = 16, THREADS = 32 * (WARPS + 2);
+constexpr int MOST_ROWS = 8, MOST_MATRICES = 4, SLOTS = 16;
+constexpr int CHUNK_TILES = WARPS / 2;  // so that each warp has a slab
+
+// Which weights meet which columns of x.
+enum Layout {
+  PLAIN,
+  BY_HEAD,      // group g of the matrix has spans of x to itself
+  EACH_EXPERT,  // each chosen expert reads x, and writes whole tiles' columns of its own
+  ALL_EXPERTS,  // those are x, and the chosen experts side by side are the matrix
+};
+
+struct Matrix {
+  const u8* tiles;
+  i64 row_tiles;  // per group
+  i64 end_tile;   // among those of the phase
+  i64 format, tile_bytes;
+  const float* bias;  // [group][row]
+};
+
+// One product. Its row tiles count through its matrices, or if `gated` take turns between the two.
+// Its results go to `floats`, to `halves`, or with `gain` to both.
+struct Phase {
+  const u16* x;
+  i64 x_stride, x_is_mail;
+  i64 x_is_unfinished;  // as the halves of a phase with `gain` are
+  i64 units, layout, row_tiles, gated, activation;
+  __align__(8) float scale;
+  __align__(8) float halves_scale;
+  float* floats;
+  u16* halves;
+  i64 floats_stride, halves_stride;
+  i64 adds;  // to `floats`
+  Floats gate;
+  // For the norm of the sums. Their mean square is not known yet, so the last norm's stands in.
+  const float* gain;
+  float* squares;  // mail: [block][MOST_ROWS]
+  __align__(8) float epsilon;
+  Matrix matrices[MOST_MATRICES];
+};
+
+struct Routing {
+  Floats logits;
+  Router router;
+  __align__(8) float scale;
+  const Step* step;
+};
+
+// What lasts from one launch to the next.
+struct State {
+  float units[MOST_ROWS];        // one over each row's RMS, at the stream's last norm
+  float corrections[MOST_ROWS];  // that finish the last one that a phase began
+  __align__(256) uint4 zeros[16];
+};
+
+struct Chain {
+  i64 count, rows, hidden;
+  State* state;
+  uint4* next_mail;  // for the next chain
+  i64 next_mail_bytes;
+  const u8* next_weights;
+  i64 next_weights_bytes;
+  Routing routing;
+  Phase phases[MOST_PHASES];
+};
+
+struct Chosen {
+  u32 taken[PER_LANE];  // a bit for each expert
+  u16 experts[MOST_ROWS * 32];
+  int count;
+  Choice choices[MOST_ROWS][32];  // with weights as shares of `largest`
+  __align__(8) float largest[MOST_ROWS];
+};
+
+// The ring of weights follows it. A chunk is up to CHUNK_TILES tiles along one row tile.
+struct __align__(128) Shared {
+  float4 sums[WARPS][2][32];
+  Barrier full[SLOTS], empty[SLOTS], summed, taken;
+  u32 starts[SLOTS];    // counted through every turn of the ring
+  uint2 chunks[SLOTS];  // its place in the ring, and its format
+  Chain chain;
+  Chosen chosen;
+
+  INLINE u8* ring() { return (u8*)(this + 1); }
+};
+
+constexpr u32 RING_BYTES = (SHARED_BYTES - sizeof(Shared)) / 128 * 128;
+constexpr int ROWS_ROUTED = 1, EXPERTS_LISTED = 2;  // named barriers
+
+INLINE u32 parity_of(u32 chunk) { return chunk / SLOTS % 2; }
+
+INLINE bool has_layout(const Phase& p, Layout layout) {
+  return (EXPERTS > 1 || layout < EACH_EXPERT) && (int)p.layout == layout;
+}
+
+// A block's row tiles. It takes two at a time, `apart` from each other, and all blocks begin with
+// the first columns, so that the next phase can.
+struct Share {
+  static constexpr int STRIDE = 2 * BLOCKS;
+  int first, apart, end;
+  u32 length, groups;  // a row tile is `groups` times `length` tiles long
+
+  INLINE Share(const Phase& p, const Chosen& chosen) {
+    bool adjacent = (int)p.gated || has_layout(p, BY_HEAD);
+    first = blockIdx.x << adjacent, apart = adjacent ? 1 : BLOCKS;
+    end = (int)p.row_tiles * (has_layout(p, EACH_EXPERT) ? chosen.count : 1);
+    length = ((u32)p.units + 7) / 8, groups = has_layout(p, ALL_EXPERTS) ? chosen.count : 1;
+  }
+};
+
+// Mail is what one phase leaves for another. It is filled with a NaN that no arithmetic gives, and
+// a reader asks again until it sees something else. That takes one trip to L2, where a barrier
+// before the load would add two.
+constexpr u32 NO_MAIL = ~0u;
+
+template <class T>
+INLINE bool is_missing(const T& mail) {
+  u32 largest = 0;
+  UNROLL for (int i = 0; i < sizeof(T) / 4; i++)
+    largest = max(largest, ((const u32*)&mail)[i]);
+  return largest == NO_MAIL;
+}
+
+// `place(i)` is the address of values[i].
+template <class T, int N, class Place>
+INLINE void receive(T (&values)[N], Place place) {
+  while (true) {
+    UNROLL for (int i = 0; i < N; i++)
+      values[i] = load_latest(place(i));
+    if (!is_missing(values)) return;
+    pause<PAUSE>();
+  }
+}
