@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _THREADS = 32 * 18
 _MOST_MATRICES = 4
-_STATE_BYTES = 512
+_STATE_BYTES = 256
 _BOXES, _BOX_BYTES = 3, 8 << 20
 _NO_MATRIX, _NO_ROUTING = (0,) * 6, (NO_FLOATS, (0,) * 6, 0.0, 0)
 _NO_PHASE = (0,) * (19 + len(NO_FLOATS)), (_NO_MATRIX,) * _MOST_MATRICES
@@ -92,6 +92,7 @@ class ChainLauncher:
             FLIGHT_BYTES=tuning.chain_flight_kilobytes << 10,
             ONCE=tuning.chain_once,
             PAUSE=tuning.chain_pause,
+            WEAK=tuning.chain_weak,
             BOUND=tuning.chain_bound,
         )
         phases = [

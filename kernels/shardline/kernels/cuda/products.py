@@ -60,7 +60,7 @@ class Products:
     def expert_tile_tokens(self, rows: int, fair_share: float) -> int:
         """Room for half as many again as an expert's fair share, which few exceed."""
         tokens = min(math.ceil(1.5 * fair_share), rows)
-        if self._recorder.is_wide(rows):
+        if self._has_wide_experts(rows, fair_share):
             return self._wide_tokens(tokens)
         return self._tile_tokens(tokens)
 
@@ -137,9 +137,19 @@ class Products:
         self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, out: Floats
     ) -> None:
         """`out` has a part per choice."""
+        if x.wide and not self._has_wide_experts(x.rows, x.rows * picks.used / gate.groups):
+            x = self._reordered(x)
         inner = self._inner(x, gate.rows, picks.used)
         self._routed(x, picks, [gate, up], inner)
         self._routed(inner, replace(picks, foretold=True), [down], out)
+
+    def _has_wide_experts(self, rows: int, fair_share: float) -> bool:
+        return self._recorder.is_wide(rows) and fair_share >= self._tuning.wide_least_expert_tokens
+
+    def _reordered(self, x: Operand) -> Operand:
+        out = self._recorder.arena.operand(x.rows, x.width, x.scale)
+        self._recorder.by_fours("reorder", x, out.argument, x.argument, x.width)
+        return out
 
     def _tile_tokens(self, tokens: int) -> int:
         """The tile for a matrix that this many tokens go through."""

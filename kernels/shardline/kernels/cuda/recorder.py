@@ -36,7 +36,7 @@ class Recorder:
     ) -> None:
         self.calls.append(Launch(module, kernel, grid, threads, arguments, shared_bytes))
 
-    def by_fours(self, kernel: str, x: Floats, *arguments: Argument) -> None:
+    def by_fours(self, kernel: str, x: Floats | Operand, *arguments: Argument) -> None:
         """Launch a kernel of `rows.cu` that has a thread per four values of `x`."""
         self.launch(
             ROWS, kernel, (x.rows, ceil_div(x.width, 4 * _THREADS), 1), _THREADS, *arguments

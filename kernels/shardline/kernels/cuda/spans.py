@@ -1,6 +1,9 @@
 """Cuts a batch's attention into spans, each of which is some rows against some of their keys."""
 
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +14,7 @@ from shardline.kernels.cuda.records import Parts, Span
 from shardline.kernels.records import codes
 
 SPAN, PARTS = (np.dtype(codes(record)) for record in (Span, Parts))
+_BEGIN, _END = map(Span._fields.index, ("begin", "end"))
 # In a span. Those of shared starts are few, which leaves most of the device to the rows' own keys.
 _LEAST_DECODE_KEYS, _LEAST_PREFILL_KEYS, _LEAST_START_KEYS = 32, 256, 1024
 # A start is read once for all its sequences if it is this long, and that saves this many keys.
@@ -20,7 +24,7 @@ _LEAST_SHARED_KEYS, _LEAST_SAVED_KEYS = 512, 8192
 class SharedStart(NamedTuple):
     """Sequences of one row whose first pages are the same."""
 
-    rows: NDArray[np.intp]
+    rows: list[int]
     keys: int
 
 
@@ -43,46 +47,42 @@ class SpanCutter:
     window: int = 0
 
     def cut(self, batch: Batch, shared: list[SharedStart], cuts_prefill: bool) -> Spans:
+        """In plain Python: NumPy takes several times as long over the few spans of one stream."""
         shared = [] if self.window else shared  # each sequence has a ring of its own
-        decodes = int(np.count_nonzero(batch.sequences["count"] == 1))
-        whole = self._cut_rows(batch.sequences)
-        own, prompts = whole[:decodes], whole[decodes:]
-        members, starts = [np.arange(len(batch.tokens))], []
+        own, prompts = self._cut_rows(batch.sequences)
+        members, starts = list(range(len(batch.tokens))), []
         for rows, keys in shared:
-            own["begin"][rows] = keys
-            first, table = sum(map(len, members)), own["pages"][rows[0]]
+            for row in rows:
+                own[row] = own[row]._replace(begin=keys)
+            first, table = len(members), own[rows[0]].pages
             for at in range(0, len(rows), self.span_rows):
                 count = min(self.span_rows, len(rows) - at)
                 starts.append(Span(first + at, count, keys, table, 0, keys, 0))
-            members.append(rows)
-        order = np.concatenate(members).astype(np.int32)
+            members += rows
 
-        counts = np.zeros(len(batch.tokens) if cuts_prefill else decodes, np.int32)
-        own = _cut_keys(own, self.decode_spans, _LEAST_DECODE_KEYS, order, counts)
-        if starts or (cuts_prefill and len(prompts)):
-            cut, kept = np.array(starts, SPAN), prompts
-            if cuts_prefill:
-                cut, kept = np.concatenate([cut, prompts]), prompts[:0]
-            least = _LEAST_PREFILL_KEYS if len(cut) > len(starts) else _LEAST_START_KEYS
-            cut = _cut_keys(cut, self.prefill_spans, least, order, counts)
-            prompts = np.concatenate([cut, kept])
-        parts = np.empty(len(counts), PARTS)
-        parts["first"], parts["count"] = counts.cumsum() - counts, counts
-        longest_first = np.argsort(prompts["begin"] - prompts["end"], kind="stable")
-        return Spans(own, prompts.take(longest_first), order, parts)
+        counts = [0] * (len(batch.tokens) if cuts_prefill else len(own))
+        decodes = _cut_keys(own, self.decode_spans, _LEAST_DECODE_KEYS, members, counts)
+        cut, kept = (starts + prompts, []) if cuts_prefill else (starts, prompts)
+        least = _LEAST_PREFILL_KEYS if len(cut) > len(starts) else _LEAST_START_KEYS
+        prefills = [*_cut_keys(cut, self.prefill_spans, least, members, counts), *kept]
+        prefills.sort(key=lambda span: span[_BEGIN] - span[_END])  # the longest first
+        parts = zip(accumulate(counts, initial=0), counts, strict=False)
+        tables = _table(decodes, SPAN), _table(prefills, SPAN)
+        return Spans(*tables, np.array(members, np.int32), _table(parts, PARTS))
 
-    def _cut_rows(self, sequences: Records) -> Records:
-        """Each span has all the keys that it may see."""
-        owners, index = enumerate_runs(-(-sequences["count"] // self.span_rows))
-        whole, skipped = sequences.take(owners), index * self.span_rows
-        spans = np.zeros(len(owners), SPAN)
-        spans["member"], spans["position"] = whole["row"] + skipped, whole["position"] + skipped
-        spans["count"] = np.minimum(whole["count"] - skipped, self.span_rows)
-        spans["pages"], spans["end"] = whole["pages"], spans["position"] + spans["count"]
-        if self.window:
-            oldest = np.maximum(spans["position"] + 1 - self.window, 0)
-            spans["pages"], spans["begin"] = owners, oldest - oldest % PAGE_TOKENS
-        return spans
+    def _cut_rows(self, sequences: Records) -> tuple[list[Span], list[Span]]:
+        """Of the sequences of one row, and of the others. A span has all the keys it may see."""
+        own: list[Span] = []
+        prompts: list[Span] = []
+        for number, (row, count, position, _, table, *_) in enumerate(sequences.tolist()):
+            for skipped in range(0, count, self.span_rows):
+                rows, first, begin = min(count - skipped, self.span_rows), position + skipped, 0
+                if self.window:
+                    oldest = max(first + 1 - self.window, 0)
+                    table, begin = number, oldest - oldest % PAGE_TOKENS
+                span = Span(row + skipped, rows, first, table, begin, first + rows, 0)
+                (own if count == 1 else prompts).append(span)
+        return own, prompts
 
 
 def find_shared_starts(batch: Batch) -> list[SharedStart]:
@@ -101,28 +101,34 @@ def find_shared_starts(batch: Batch) -> list[SharedStart]:
             tables = batch.pages[sequences["pages"][rows, None] + np.arange(most)]
             keys = PAGE_TOKENS * int(np.append((tables == tables[0]).all(0), False).argmin())
             if (len(rows) - 1) * keys >= _LEAST_SAVED_KEYS:
-                found.append(SharedStart(rows, keys))
+                found.append(SharedStart(rows.tolist(), keys))
     return found
 
 
-def _cut_keys(whole: Records, wanted: int, least_keys: int, members: Ints, counts: Ints) -> Records:
+def _cut_keys(
+    whole: list[Span], wanted: int, least_keys: int, members: list[int], counts: list[int]
+) -> list[tuple[int, ...]]:
     """Share `wanted` pieces among the spans by length, and cut each evenly at page borders.
 
     Each span gets at least one. They are added to the `counts` of the span's rows.
     """
-    lengths = (whole["end"] - whole["begin"]).astype(np.int64)
-    pieces = np.maximum(lengths * wanted // max(lengths.sum(), least_keys * wanted), 1)
-    owners, index = enumerate_runs(pieces)
-    spans, pages, cuts = whole.take(owners), -(-lengths[owners] // PAGE_TOKENS), pieces[owners]
-    ends = spans["begin"] + (index + 1) * pages // cuts * PAGE_TOKENS
-    spans["begin"] += index * pages // cuts * PAGE_TOKENS
-    spans["end"] = np.minimum(ends, spans["end"])
-    # Rows that share keys differ in their own number of pieces, so these count back from the last.
-    spans["piece"] = np.where(spans["member"] < len(counts), index, ~index)
-
-    owners, index = enumerate_runs(whole["count"])
-    counts[members[whole["member"][owners] + index]] += pieces[owners]
+    total = max(sum(span.end - span.begin for span in whole), least_keys * wanted)
+    spans: list[tuple[int, ...]] = []
+    for member, count, position, table, begin, end, _ in whole:
+        pieces, pages = max((end - begin) * wanted // total, 1), -((begin - end) // PAGE_TOKENS)
+        # Rows that share keys differ in their number of pieces, so these count back from the last.
+        flip, first = 0 if member < len(counts) else -1, begin
+        for index in range(pieces):
+            last = begin + (index + 1) * pages // pieces * PAGE_TOKENS
+            spans.append((member, count, position, table, first, min(last, end), index ^ flip))
+            first = last
+        for row in members[member : member + count]:
+            counts[row] += pieces
     return spans
+
+
+def _table(records: Iterable[tuple[int, ...]], kind: np.dtype[Any]) -> Records:
+    return np.frombuffer(array("i", chain.from_iterable(records)), kind)
 
 
 def enumerate_runs(counts: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _MOST_CUT_ROWS = 256  # a step with more fills the device without cutting prompts along their keys
 ROW = np.dtype(codes(Row))
 _STEP = packer(Step)
+_HEADER_BYTES = MOST_ATTENTION_KINDS * _STEP.size
+_NEAR_BYTES = 256 << 10  # of tables, which go to the device in one copy with the header
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,10 @@ class StepTables:
 
     def __init__(self, device: "Device") -> None:
         self._device = device
-        self._header = device.allocate(MOST_ATTENTION_KINDS * _STEP.size)
-        self._tables: Any = None
+        self._memory = device.allocate(_HEADER_BYTES + _NEAR_BYTES)
+        self._far: Any = None  # for tables that do not fit there
         self._capacity = 0
-        self.pointer = int(self._header.ptr)
+        self.pointer = int(self._memory.ptr)
         self._cutters: list[SpanCutter] = []
 
     def add_kind(self, cutter: SpanCutter) -> int:
@@ -98,7 +100,7 @@ class StepTables:
             "filters": batch.filters,
             "repeats": batch.repeats,
         }
-        addresses = self._write([*tables.values(), *chain(*kinds)])
+        near, addresses = self._place([*tables.values(), *chain(*kinds)])
         common = dict(zip(tables, addresses, strict=False))
         steps = (
             Step(
@@ -114,18 +116,20 @@ class StepTables:
             )
             for spans in kinds
         )
-        packed = b"".join(_STEP.pack(*step) for step in steps)
-        self._device.write(self.pointer, np.frombuffer(packed, np.uint8))
+        packed = b"".join(_STEP.pack(*step) for step in steps).ljust(_HEADER_BYTES, b"\0")
+        self._device.write(self.pointer, np.frombuffer(packed + near, np.uint8))
         return bucket
 
-    def _write(self, tables: list[NDArray[Any]]) -> Iterator[int]:
-        """Copy the tables end to end, and return each one's address."""
-        data = np.frombuffer(b"".join(table.tobytes() for table in tables), np.uint8)
-        if data.size > self._capacity:
-            self._capacity = max(2 * data.size, 1 << 20)
-            self._tables = self._device.allocate(self._capacity)
-        self._device.write(self._tables.ptr, data)
-        return accumulate((table.nbytes for table in tables), initial=int(self._tables.ptr))
+    def _place(self, tables: list[NDArray[Any]]) -> tuple[bytes, Iterator[int]]:
+        """Lay the tables end to end. Returns what must follow the header, and their addresses."""
+        data, start = b"".join(table.tobytes() for table in tables), self.pointer + _HEADER_BYTES
+        if len(data) > _NEAR_BYTES:
+            if len(data) > self._capacity:
+                self._capacity = 2 * len(data)
+                self._far = self._device.allocate(self._capacity)
+            self._device.write(self._far.ptr, np.frombuffer(data, np.uint8))
+            data, start = b"", int(self._far.ptr)
+        return data, accumulate((table.nbytes for table in tables), initial=start)
 
 
 def _rows(batch: Batch) -> Records:

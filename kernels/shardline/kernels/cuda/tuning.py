@@ -10,9 +10,10 @@ class Tuning:
     # The same as chains
     chains: int = 1
     chain_kilobytes: int = 204
-    chain_flight_kilobytes: int = 48
+    chain_flight_kilobytes: int = 32
     chain_next_megabytes: int = 0
     chain_once: int = 1
+    chain_weak: int = 0
     chain_pause: int = 0
     chain_bound: int = 768
     # Products of more
@@ -23,6 +24,7 @@ class Tuning:
     cublas_least_tokens: int = 448
     # Products with `wgmma`
     wide_least_tokens: int = 48
+    wide_least_expert_tokens: int = 16  # in a fair share
     wide_most_tokens: int = 160
     # Matrices in host memory
     crossover_rows: int | None = None  # through one, past which it is streamed; None measures it

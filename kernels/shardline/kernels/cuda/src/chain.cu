@@ -31,6 +31,8 @@ INLINE void route_rows(Shared& shared) {
     bool made = lane_id() < (int)routing.router.used && row < (int)routing.step->num_rows;
     Choice choice = choose(routing.router, logits.bias, routing.scale, [&](float (&scores)[PER_LANE]) {
       float own[PER_LANE];
+      UNROLL for (int i = 0; i < PER_LANE; i++)
+        own[i] = missing_if(true);
       receive(own, [&](int i) { return logits.data + row * logits.stride + own_expert(i); });
       UNROLL for (int i = 0; i < PER_LANE; i++)
         scores[i] += own[i];
@@ -48,6 +50,25 @@ INLINE void route_rows(Shared& shared) {
   meet(EXPERTS_LISTED, THREADS);
 }
 
+// Many requests for the same lines hold up everything else. So only the first row waits for mail,
+// and the others have theirs by then, or nearly.
+INLINE void read_slab(uint4 (&x)[4], const uint4* from, bool wanted, bool awaited) {
+  if (!awaited || WEAK) {
+    UNROLL for (int i = 0; i < 4; i++)
+      if (wanted) x[i] = load_global(from + 4 * i);
+    if (!awaited) return;
+  } else {
+    UNROLL for (int i = 0; i < 4; i++)
+      if (wanted) x[i] = load_latest(from + 4 * i);
+  }
+  if (!__any_sync(ALL_LANES, is_missing(x))) return;
+#pragma unroll 1
+  for (int turn = 0; turn < 2; turn++) {
+    if (turn || lane_id() < 4) receive(x, [&](int i) { return from + 4 * i; });
+    __syncwarp();
+  }
+}
+
 // Lane 4g + t reads unit t of each of the warp's slabs, from row g of x.
 INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
   if (has_layout(p, EACH_EXPERT)) route_rows(shared);
@@ -57,7 +78,6 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
   int warp_units = units - 4 * warp, own_units = warp_units - lane_id() % 4;
   if (row >= (int)shared.chain.rows) own_units = 0;
   const uint4* own_x = (const uint4*)(p.x + row * p.x_stride) + 16 * warp + lane_id() % 4;
-  const uint4* zeros = shared.chain.state->zeros;
   bool awaited = (int)p.x_is_mail;
   if (&p == shared.chain.phases) wait_for_inputs();
 #pragma unroll 1
@@ -68,15 +88,8 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
     float sums[2][4] = {};
 #pragma unroll 1
     for (int done = 0; done < units; done += 4 * WARPS) {
-      const uint4* from = done < own_units ? first_x + 4 * done : zeros;
-      uint4 x[4];
-      if (awaited) {
-        receive(x, [&](int i) { return from + 4 * i; });
-        __syncwarp();
-      } else {
-        UNROLL for (int i = 0; i < 4; i++)
-          x[i] = load_global(from + 4 * i);
-      }
+      uint4 x[4] = {};
+      read_slab(x, first_x + 4 * done, done < own_units, awaited);
       UNROLL for (int t = 0; t < 2; t++) {
         if (t && !both) break;
         u32 slot = chunk % SLOTS;
@@ -87,7 +100,7 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
         if (lane_id() == 0) shared.empty[slot].arrive();
       }
     }
-    awaited &= has_layout(p, BY_HEAD);  // or else the next tiles have the same x
+    if (!WEAK) awaited &= has_layout(p, BY_HEAD);  // or else the next tiles have the same x
     shared.taken.wait(~items++ % 2);
     UNROLL for (int t = 0; t < 2; t++)
       shared.sums[warp][t][lane_id()] = make_float4(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);

@@ -41,7 +41,7 @@ struct Phase {
   Floats gate;
   // For the norm of the sums. Their mean square is not known yet, so the last norm's stands in.
   const float* gain;
-  float* squares;  // mail: [block][MOST_ROWS]
+  float* squares;  // mail: [pair of rows][block][2]
   __align__(8) float epsilon;
   Matrix matrices[MOST_MATRICES];
 };
@@ -57,7 +57,6 @@ struct Routing {
 struct State {
   float units[MOST_ROWS];        // one over each row's RMS, at the stream's last norm
   float corrections[MOST_ROWS];  // that finish the last one that a phase began
-  __align__(256) uint4 zeros[16];
 };
 
 struct Chain {
@@ -128,13 +127,15 @@ INLINE bool is_missing(const T& mail) {
   return largest == NO_MAIL;
 }
 
-// `place(i)` is the address of values[i].
+// Asks for values[i] at place(i) for as long as it is missing.
 template <class T, int N, class Place>
 INLINE void receive(T (&values)[N], Place place) {
   while (true) {
     UNROLL for (int i = 0; i < N; i++)
-      values[i] = load_latest(place(i));
+      if (is_missing(values[i])) values[i] = load_latest(place(i));
     if (!is_missing(values)) return;
     pause<PAUSE>();
   }
 }
+
+INLINE float missing_if(bool wanted) { return __uint_as_float(wanted ? NO_MAIL : 0); }

@@ -39,9 +39,10 @@ class Writer {
   INLINE void finish_norm() {
     if (!unfinished) return;
     float2 parts[(BLOCKS + 7) / 8], sum = {};
-    const float2* own = (const float2*)unfinished->squares + lane_id();
-    auto exists = [](int i) { return 8 * i + 8 <= BLOCKS || 8 * i + lane_id() / 4 < BLOCKS; };
-    receive(parts, [&](int i) { return exists(i) ? own + 32 * i : (const float2*)chain.state->zeros; });
+    const float2* own = (const float2*)unfinished->squares + lane_id() % 4 * BLOCKS + lane_id() / 4;
+    UNROLL for (int i = 0; 8 * i < BLOCKS; i++)
+      parts[i] = twice(missing_if(own_rows > 0 && 8 * i + lane_id() / 4 < BLOCKS));
+    receive(parts, [&](int i) { return own + 8 * i; });
     UNROLL for (int i = 0; 8 * i < BLOCKS; i++)
       sum.x += parts[i].x, sum.y += parts[i].y;
     sum = over_columns(sum) * twice(__fdividef(1.f, (int)chain.hidden));
@@ -58,9 +59,9 @@ class Writer {
   INLINE float2 row_weights(const Phase& p) const {
     if (has_layout(p, ALL_EXPERTS)) return ((const float2*)chosen.largest)[lane_id() % 4];
     if (!p.gate.data) return twice(1);
-    float gates[2], bias = p.gate.bias ? *p.gate.bias : 0;
-    int last = chain.rows - 1, stride = p.gate.stride;
-    receive(gates, [&](int i) { return p.gate.data + min(first_own_row() + i, last) * stride; });
+    float gates[2] = {missing_if(own_rows > 0), missing_if(own_rows > 1)};
+    float bias = p.gate.bias ? *p.gate.bias : 0;
+    receive(gates, [&](int i) { return p.gate.data + (first_own_row() + i) * (int)p.gate.stride; });
     return make_float2(sigmoid(gates[0] + bias), sigmoid(gates[1] + bias));
   }
 
@@ -170,7 +171,7 @@ class Writer {
     finish_norm();
     if (!gain) return;
     squares = over_columns(squares), unfinished = &p;
-    if (lane_id() < 4) send((float2*)p.squares + 4 * blockIdx.x + lane_id(), squares);
+    if (lane_id() < 4 && own_rows > 0) send((float2*)p.squares + lane_id() * BLOCKS + blockIdx.x, squares);
   }
 
   INLINE void end() { finish_norm(); }
