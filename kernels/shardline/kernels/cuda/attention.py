@@ -51,6 +51,11 @@ def _row_bytes(width: int, bits: int) -> int:
     return width * bits // 8 + (2 * width // 32 if bits < 16 else 0)
 
 
+def _most_row_warps(shape: PageShape) -> int:
+    """In a decoding block."""
+    return 4 if shape.key_width <= 128 else 2 if shape.latent or shape.key_width <= 256 else 1
+
+
 @dataclass(frozen=True)
 class Pages:
     memory: Any
@@ -137,16 +142,21 @@ class Attention:
     ) -> Operand:
         recorder, shape = self._recorder, pages.shape
         group, width = q.heads // shape.heads, shape.value_width
-        decode = self._first_to_fit(self._decode_tilings(shape, group), shape)
         prefill = None
         if not self._is_wide(shape):
             prefill = self._first_to_fit(self._prefill_tilings(shape), shape)
         cutter, step = self._kind(shape, group, prefill)
         prefill_blocks = ceil_div(cutter.span_rows * group, prefill.rows if prefill else _WIDE_ROWS)
 
-        parts = decode_spans = cutter.decode_spans + bucket.sequences
+        several = min(bucket.rows, cutter.brief_rows) if bucket.is_brief else 1
+        decode = self._first_to_fit(self._decode_tilings(shape, several * group), shape)
+        has_prompts = bucket.prefill and not bucket.is_brief
+
+        # In a brief step, a row may have a span of its own and one of a shared start.
+        decode_spans = cutter.decode_spans + (2 * bucket.rows if bucket.is_brief else bucket.sequences)
+        parts = several * decode_spans
         merged_rows = bucket.rows if bucket.cuts_prefill else bucket.sequences
-        if bucket.prefill:
+        if has_prompts:
             parts += merged_rows + cutter.prefill_spans * cutter.span_rows
         out, take = recorder.new_operand(q.rows, q.heads * width), recorder.arena.take
         result = out.argument, gate.argument if gate else NO_FLOATS, sinks
@@ -164,16 +174,17 @@ class Attention:
             recorder.launch(module, "attend", grid, 32 * warps, *arguments, shared_bytes=size)
             return module
 
-        if bucket.prefill and prefill:
+        if has_prompts and prefill:
             spans = bucket.rows // cutter.span_rows + min(bucket.sequences, bucket.rows // 2)
-            launch(prefill, prefill_blocks, spans + cutter.prefill_spans, DECODE=0, SECOND=0)
-        elif bucket.prefill:
+            launch(prefill, prefill_blocks, spans + cutter.prefill_spans, DECODE=0, SECOND=0, SEVERAL=0)
+        elif has_prompts:
             self._launch_wide(shape, sinks != 0, *arguments, prefill_blocks)
-        blocks = ceil_div(group, decode.rows)
-        module = launch(decode, blocks, decode_spans, DECODE=1, SECOND=bucket.prefill)
+        blocks, kind = ceil_div(several * group, decode.rows), {"SEVERAL": bucket.is_brief}
+        module = launch(decode, blocks, decode_spans, DECODE=1, SECOND=has_prompts, **kind)
         warps = min(max(cutter.decode_spans // bucket.sequences // 4, 1), 8)
         grid = merged_rows, q.heads, ceil_div(width, 128)
-        recorder.launch(module, "merge", grid, 32 * warps, result, partials, step)
+        merged = result, partials, step
+        recorder.launch(module, "merge", grid, 32 * warps, *merged, shared_bytes=520 * warps)
         return out
 
     def slide(self, bucket: Bucket, pages: Pages) -> None:
@@ -202,6 +213,7 @@ class Attention:
                 decode_spans=max(int(self._resident(shape) * per_head), 1),
                 prefill_spans=max(int((2 if prefill else 1) * per_head / blocks), 1),
                 span_rows=blocks * rows // group,
+                brief_rows=max(16 * _most_row_warps(shape) // group, 1),
                 window=shape.window,
             )
             self._kinds[shape, group] = cutter, self._tables.add_kind(cutter)
@@ -230,10 +242,10 @@ class Attention:
         room = self._recorder.target.shared_bytes
         return next(tiling for tiling in tilings if tiling.shared_bytes(shape) <= room)
 
-    def _decode_tilings(self, shape: PageShape, group: int) -> Iterator[_Tiling]:
+    def _decode_tilings(self, shape: PageShape, rows: int) -> Iterator[_Tiling]:
         value_warps = shape.value_width // 128 if shape.value_width % 128 == 0 else 1
         keys = 32 if shape.key_width <= 64 else 16
-        row_warps = min(ceil_div(group, 16), 2 if shape.latent or shape.key_width <= 256 else 1)
+        row_warps = min(ceil_div(rows, 16), _most_row_warps(shape))
         target, tiling = self._recorder.target, _Tiling(row_warps, 1, value_warps, keys, 0)
         for stages in range(self._tuning.decode_most_stages, 1, -1):
             tiling = replace(tiling, stages=stages)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from shardline.kernels.backend import Router
-from shardline.kernels.cuda.chain import MOST_PHASES, MOST_ROWS, Chain, Layout, Phase
+from shardline.kernels.cuda.chain import MOST_PHASES, Chain, Layout, Phase
 from shardline.kernels.cuda.launch import Argument, Call, Launch, Module, round_up
 from shardline.kernels.cuda.matrix import tile_bytes
 from shardline.kernels.cuda.tensors import NO_FLOATS, Floats, Operand, Origin
@@ -18,7 +18,7 @@ from shardline.kernels.cuda.tuning import Tuning
 if TYPE_CHECKING:
     from shardline.kernels.cuda.device import Device
 
-_THREADS = 32 * 18
+_THREADS = 32 * 19
 _MOST_MATRICES = 4
 _STATE_BYTES = 256
 _BOXES, _BOX_BYTES = 3, 8 << 20
@@ -68,7 +68,7 @@ class ChainLauncher:
             for result in phase.floats, phase.halves:
                 if result and result.origin and result.origin in read:
                     box.shifts[result.origin] = box.take(result.origin.size) - result.pointer
-            squares = 4 * MOST_ROWS * self._target.multiprocessors
+            squares = 4 * chain.rows * round_up(self._target.multiprocessors, 4)
             box.squares.append(box.take(squares) if phase.norm else 0)
         return box
 
@@ -93,6 +93,7 @@ class ChainLauncher:
             ONCE=tuning.chain_once,
             PAUSE=tuning.chain_pause,
             WEAK=tuning.chain_weak,
+            AHEAD=tuning.chain_ahead,
             BOUND=tuning.chain_bound,
         )
         phases = [

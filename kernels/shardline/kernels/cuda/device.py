@@ -24,6 +24,7 @@ from shardline.kernels.cuda.target import Target
 from shardline.kernels.mapped import copy_into
 
 _MAX_STAGED_BYTES = 128 << 20  # of copies to the device that are still on their way
+_INLINE_BYTES = 32 << 10  # the driver takes so few at once, from any memory, and does not wait
 _MAX_COMPILERS = 16
 
 
@@ -97,20 +98,28 @@ class Device:
 
     def write(self, pointer: int, values: NDArray[Any]) -> None:
         """Start to copy `values`, which the caller may then change."""
+        if values.nbytes <= _INLINE_BYTES:
+            values = np.ascontiguousarray(values)
+            self._copy(pointer, values.ctypes.data, values.nbytes, runtime.memcpyHostToDevice)
+            return
+        self._drop_staged()
+        pinned = _pinned(values.nbytes)
+        copy_into(pinned, values)
+        self._copy(pointer, pinned.ctypes.data, pinned.size, runtime.memcpyHostToDevice)
+        self._staged.append((self._event(), pinned))
+
+    def _drop_staged(self) -> None:
         staged = self._staged
         while staged and (staged[0][0].done or sum(s.size for _, s in staged) > _MAX_STAGED_BYTES):
             staged[0][0].synchronize()
             staged.popleft()
-        pinned = _pinned(values.nbytes)
-        copy_into(pinned, values)
-        self._copy(pointer, pinned.ctypes.data, pinned.size, runtime.memcpyHostToDevice)
-        staged.append((self._event(), pinned))
 
     def read(self, pointer: int, size: int) -> Callable[[], NDArray[np.uint8]]:
         """Start to copy to the host. The result waits for that, and for all work before it."""
         pinned = _pinned(size)
         self._copy(pinned.ctypes.data, pointer, size, runtime.memcpyDeviceToHost)
         copied = self._event()
+        self._drop_staged()
         self._staged.append((copied, pinned))  # the caller may drop the result unread
 
         def result() -> NDArray[np.uint8]:
@@ -212,6 +221,10 @@ class Device:
                 launch,
                 *driver.cuFuncSetAttribute(function, most, self.target.shared_bytes - static),
             )
+            if self.target.warpgroups:
+                # Kernels that divide a multiprocessor's memory differently cannot run side by side.
+                share = names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                _check(launch, *driver.cuFuncSetAttribute(function, share, 100))
             self._functions[key] = function
         return self._functions[key]
 

@@ -44,23 +44,29 @@ class SpanCutter:
     decode_spans: int = 1  # that fill the device
     prefill_spans: int = 1
     span_rows: int = 64  # at most
+    brief_rows: int = 1  # the same, in a step whose spans are all for decoding
     window: int = 0
 
-    def cut(self, batch: Batch, shared: list[SharedStart], cuts_prefill: bool) -> Spans:
+    def cut(
+        self, batch: Batch, shared: list[SharedStart], cuts_prefill: bool, brief: bool = False
+    ) -> Spans:
         """In plain Python: NumPy takes several times as long over the few spans of one stream."""
         shared = [] if self.window else shared  # each sequence has a ring of its own
-        own, prompts = self._cut_rows(batch.sequences)
+        most_rows = self.brief_rows if brief else self.span_rows
+        own, prompts = self._cut_rows(batch.sequences, most_rows)
         members, starts = list(range(len(batch.tokens))), []
         for rows, keys in shared:
             for row in rows:
                 own[row] = own[row]._replace(begin=keys)
             first, table = len(members), own[rows[0]].pages
-            for at in range(0, len(rows), self.span_rows):
-                count = min(self.span_rows, len(rows) - at)
+            for at in range(0, len(rows), most_rows):
+                count = min(most_rows, len(rows) - at)
                 starts.append(Span(first + at, count, keys, table, 0, keys, 0))
             members += rows
 
         counts = [0] * (len(batch.tokens) if cuts_prefill else len(own))
+        if brief:
+            own, starts, prompts = own + starts + prompts, [], []
         decodes = _cut_keys(own, self.decode_spans, _LEAST_DECODE_KEYS, members, counts)
         cut, kept = (starts + prompts, []) if cuts_prefill else (starts, prompts)
         least = _LEAST_PREFILL_KEYS if len(cut) > len(starts) else _LEAST_START_KEYS
@@ -70,13 +76,13 @@ class SpanCutter:
         tables = _table(decodes, SPAN), _table(prefills, SPAN)
         return Spans(*tables, np.array(members, np.int32), _table(parts, PARTS))
 
-    def _cut_rows(self, sequences: Records) -> tuple[list[Span], list[Span]]:
+    def _cut_rows(self, sequences: Records, most_rows: int) -> tuple[list[Span], list[Span]]:
         """Of the sequences of one row, and of the others. A span has all the keys it may see."""
         own: list[Span] = []
         prompts: list[Span] = []
         for number, (row, count, position, _, table, *_) in enumerate(sequences.tolist()):
-            for skipped in range(0, count, self.span_rows):
-                rows, first, begin = min(count - skipped, self.span_rows), position + skipped, 0
+            for skipped in range(0, count, most_rows):
+                rows, first, begin = min(count - skipped, most_rows), position + skipped, 0
                 if self.window:
                     oldest = max(first + 1 - self.window, 0)
                     table, begin = number, oldest - oldest % PAGE_TOKENS

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardline.kernels.cuda.device import Device
 
 _MOST_CUT_ROWS = 256  # a step with more fills the device without cutting prompts along their keys
+_MOST_BRIEF_ROWS = 8
 ROW = np.dtype(codes(Row))
 _STEP = packer(Step)
 _HEADER_BYTES = MOST_ATTENTION_KINDS * _STEP.size
@@ -36,7 +37,7 @@ class Bucket:
 
     @classmethod
     def of(cls, rows: int, prefill: bool, limits: Limits) -> "Bucket":
-        rows = padded(max(rows, 8) if prefill else rows)
+        rows = padded(max(rows, 4) if prefill else rows)
         return cls(rows, prefill, min(rows, limits.sequences))
 
     @classmethod
@@ -46,6 +47,11 @@ class Bucket:
             cls.of(rows, False, limits) for rows in sizes if rows <= padded(limits.sequences)
         ]
         return [*decodes, *dict.fromkeys(cls.of(rows, True, limits) for rows in sizes)]
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether all its attention is decoding's, as suits a draft."""
+        return self.prefill and self.rows <= _MOST_BRIEF_ROWS
 
     @property
     def cuts_prefill(self) -> bool:
@@ -88,7 +94,8 @@ class StepTables:
     def upload(self, batch: Batch, limits: Limits) -> Bucket:
         rows, shared = len(batch.tokens), find_shared_starts(batch)
         bucket = Bucket.of(rows, rows > len(batch.sequences) or bool(shared), limits)
-        kinds = [c.cut(batch, shared, bucket.cuts_prefill) for c in self._cutters or [SpanCutter()]]
+        how = shared, bucket.cuts_prefill, bucket.is_brief
+        kinds = [cutter.cut(batch, *how) for cutter in self._cutters or [SpanCutter()]]
         outputs, edits = _own_edits(batch)
         tables: dict[str, NDArray[Any]] = {
             "rows": _rows(batch),

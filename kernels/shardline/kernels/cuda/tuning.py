@@ -13,7 +13,8 @@ class Tuning:
     chain_flight_kilobytes: int = 32
     chain_next_megabytes: int = 0
     chain_once: int = 1
-    chain_weak: int = 0
+    chain_ahead: int = 1
+    chain_weak: int = 1
     chain_pause: int = 0
     chain_bound: int = 768
     # Products of more

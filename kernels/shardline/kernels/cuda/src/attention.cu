@@ -4,6 +4,8 @@
 // the value width that fits its registers. Keys pass through a ring of STAGES buffers, KEYS at a
 // time. DECODE is bound by memory bandwidth, and prefill by the tensor cores.
 //
+// In a step of few rows, DECODE takes the longer sequences too, and its spans have SEVERAL rows.
+//
 // As the SECOND kernel of a step, DECODE runs beside the one for prompts. It starts only once that
 // one has the inputs of both, and so waits at its end.
 #include "attention.cuh"
@@ -147,7 +149,8 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
   };
 
   // Memory would otherwise idle until the queries come. Earlier steps wrote these keys.
-  int early = DECODE && !SECOND ? min(STAGES - 1, (span.position - span.begin) / KEYS) : 0;
+  int old_keys = span.position - span.begin - (SEVERAL ? (int)step->num_rows : 0);
+  int early = DECODE && !SECOND ? min(STAGES - 1, max(old_keys, 0) / KEYS) : 0;
 #pragma unroll 1
   for (int tile = 0; tile < early; tile++) fetch(tile);
   int warp_row = warp_id() % ROW_WARPS * 16 * ROW_TILES, limits[ROW_TILES][2];
@@ -156,16 +159,24 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
   auto row_of = [&](int m, int h) { return warp_row + 16 * m + 8 * h + lane_id() / 4; };
   UNROLL for (int i = 0; i < 2 * ROW_TILES; i++)
     limits[i / 2][i % 2] = block.limit_of(row_of(i / 2, i % 2));
-  // With one row of the batch, all that takes a trip to memory is done before the wait.
-  const u16* first_query = DECODE ? block.query(queries, 0) : nullptr;
-  Destination first = DECODE ? block.destination(0) : Destination{};
+  // In decoding, all that takes a trip to memory is done before the wait.
+  constexpr int PIECES = ROWS * KEY_WIDTH / 8, OWN_PIECES = (PIECES + THREADS - 1) / THREADS;
+  auto piece_row = [](int i) { return (i * THREADS + threadIdx.x) / (KEY_WIDTH / 8); };
+  int query_rows[SEVERAL ? OWN_PIECES : 1];
+  Destination destinations[2];
+  UNROLL for (int i = 0; DECODE && i < (SEVERAL ? OWN_PIECES : 1); i++)
+    query_rows[i] = block.query_row(SEVERAL ? piece_row(i) : 0);
+  UNROLL for (int h = 0; DECODE && h < 2; h++)
+    destinations[h] = block.destination(row_of(0, h));
 
   if (!SECOND) wait_for_inputs();
-  for (u32 piece = threadIdx.x; piece < ROWS * KEY_WIDTH / 8; piece += THREADS) {
-    int row = piece / (KEY_WIDTH / 8), column = piece % (KEY_WIDTH / 8) * 8;
+#pragma unroll(DECODE ? OWN_PIECES : 1)
+  for (int i = 0; i < OWN_PIECES; i++) {
+    int row = piece_row(i), column = (i * THREADS + threadIdx.x) % (KEY_WIDTH / 8) * 8;
+    if (PIECES % THREADS && row >= ROWS) break;
     bool valid = row < block.rows();
-    const u16* query = DECODE ? first_query + valid * row * KEY_WIDTH : block.query(queries, row);
-    copy16(own_queries + row * KEY_STRIDE + column, query + column, valid ? 16 : 0);
+    i64 from = SEVERAL ? query_rows[i] : DECODE ? query_rows[0] + valid * row : block.query_row(row);
+    copy16(own_queries + row * KEY_STRIDE + column, queries + from * KEY_WIDTH + column, valid ? 16 : 0);
   }
   commit_copies();
 #pragma unroll 1
@@ -193,9 +204,7 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
 
   wait_for_copies<0>();  // of the queries, if these rows saw no key
   UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
-    int row = row_of(i / 2, i % 2);
-    Destination to = {row < block.rows() ? first.row : -1, first.head + row, first.part};
-    if (!DECODE) to = block.destination(row);
+    Destination to = DECODE ? destinations[i % 2] : block.destination(row_of(i / 2, i % 2));
     a.tiles[i / 2].write(i % 2, to, first_value, heads, result, partials);
   }
   if (SECOND) wait_for_inputs();
@@ -204,8 +213,8 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
 // Joins a row's parts. blockIdx.x is the row and blockIdx.y the head; blockIdx.z picks 128 values,
 // four per lane, and the warps take turns over the parts.
 KERNEL __launch_bounds__(256) merge(Result result, Partials partials, const Step* step) {
-  __shared__ float4 sums[8][32];
-  __shared__ float2 totals[8];
+  auto sums = (float4(*)[32])dynamic_shared();  // by warp, and then their totals
+  float2* totals = (float2*)(sums + blockDim.x / 32);
   let_next_kernel_start();
   int row = blockIdx.x, head = blockIdx.y, column = 128 * blockIdx.z + 4 * lane_id();
   if (row >= step->num_merged) return wait_for_inputs();

@@ -68,9 +68,10 @@ struct Block {
     return WINDOW ? window_page(step->sequences[span.pages], index) : step->pages[span.pages + index];
   }
 
-  INLINE const u16* query(const u16* queries, int row) const {
+  // Among the queries, which are [batch row][head].
+  INLINE int query_row(int row) const {
     row = min(row, rows() - 1);
-    return queries + ((i64)batch_row(row) * heads + head_of(row)) * KEY_WIDTH;
+    return batch_row(row) * heads + head_of(row);
   }
 
   INLINE Destination destination(int row) const {

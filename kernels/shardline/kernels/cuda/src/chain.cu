@@ -14,8 +14,9 @@ INLINE void multiply_slab(float (&sums)[4], u32 format, const u8* chunk, int sla
   if constexpr (sizeof...(Rest) > 0)
     if (format > 0) return multiply_slab<Rest...>(sums, format - 1, chunk, slab, x);
   Slab<First> own;
-  own.template load<true>(chunk, slab, lane_id());
   UNROLL for (int i = 0; i < 4; i++) {
+    if (i == 0 || First::WORDS > 6)  // registers have no room for all of such a slab
+      own.template load<true>(chunk, slab, lane_id()), pin(sums[0]);
     uint4 upper = First::decode(own.unit(0), i), lower = First::decode(own.unit(1), i);
     mma(sums, upper.x, lower.x, upper.y, lower.y, x[i].x, x[i].y);
     mma(sums, upper.z, lower.z, upper.w, lower.w, x[i].z, x[i].w);
@@ -38,72 +39,82 @@ INLINE void route_rows(Shared& shared) {
         scores[i] += own[i];
     }, [&](int expert) {
       if (made) atomicOr(chosen.taken + expert / 32, 1u << expert % 32);
-      signal(ROWS_ROUTED, THREADS - 32);
+      signal(ROWS_ROUTED, 32 * FIRST_WRITER);
     });
     u32 size = __float_as_uint(made ? fmaxf(fabsf(choice.weight), 1e-20f) : 0.f);
     float largest = __uint_as_float(__reduce_max_sync(ALL_LANES, size));
     if (made) chosen.choices[row][lane_id()] = {choice.expert, __fdividef(choice.weight, largest)};
     if (lane_id() == 0) chosen.largest[row] = largest;
   } else {
-    signal(ROWS_ROUTED, THREADS - 32);
+    signal(ROWS_ROUTED, 32 * FIRST_WRITER);
   }
-  meet(EXPERTS_LISTED, THREADS);
+  meet(EXPERTS_LISTED, 32 * (FIRST_WRITER + writers(shared.chain)));
 }
 
-// Many requests for the same lines hold up everything else. So only the first row waits for mail,
-// and the others have theirs by then, or nearly.
-INLINE void read_slab(uint4 (&x)[4], const uint4* from, bool wanted, bool awaited) {
-  if (!awaited || WEAK) {
+// A slab of x. Lane 4g + t has unit t of row g.
+struct Activations {
+  uint4 eights[4];
+
+  INLINE void ask(const uint4* from, bool wanted, bool is_mail) {
     UNROLL for (int i = 0; i < 4; i++)
-      if (wanted) x[i] = load_global(from + 4 * i);
-    if (!awaited) return;
-  } else {
+      eights[i] = {};
     UNROLL for (int i = 0; i < 4; i++)
-      if (wanted) x[i] = load_latest(from + 4 * i);
+      if (wanted) eights[i] = WEAK || !is_mail ? load_global(from + 4 * i) : load_latest(from + 4 * i);
   }
-  if (!__any_sync(ALL_LANES, is_missing(x))) return;
+
+  // Many requests for the same lines hold up everything else. So only the first row waits, and the
+  // others have theirs by then, or nearly.
+  INLINE void await(const uint4* from) {
+    if (!__any_sync(ALL_LANES, is_missing(eights))) return;
 #pragma unroll 1
-  for (int turn = 0; turn < 2; turn++) {
-    if (turn || lane_id() < 4) receive(x, [&](int i) { return from + 4 * i; });
-    __syncwarp();
+    for (int turn = 0; turn < 2; turn++) {
+      if (turn || lane_id() < 4) receive(eights, [&](int i) { return from + 4 * i; });
+      __syncwarp();
+    }
   }
-}
+};
 
-// Lane 4g + t reads unit t of each of the warp's slabs, from row g of x.
 INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
   if (has_layout(p, EACH_EXPERT)) route_rows(shared);
   Share share(p, shared.chosen);
   int warp = uniform_warp_id(), row = lane_id() / 4;
   int units = has_layout(p, ALL_EXPERTS) ? 8 * share.length * share.groups : p.units;
-  int warp_units = units - 4 * warp, own_units = warp_units - lane_id() % 4;
-  if (row >= (int)shared.chain.rows) own_units = 0;
+  int own_units = row < (int)shared.chain.rows ? units - 4 * warp - lane_id() % 4 : 0;
   const uint4* own_x = (const uint4*)(p.x + row * p.x_stride) + 16 * warp + lane_id() % 4;
-  bool awaited = (int)p.x_is_mail;
+  bool is_mail = (int)p.x_is_mail;
   if (&p == shared.chain.phases) wait_for_inputs();
 #pragma unroll 1
   for (int tile = share.first; tile < share.end; tile += Share::STRIDE) {
-    const uint4* first_x = own_x;
-    if (has_layout(p, BY_HEAD)) first_x += tile / (u32)p.matrices->row_tiles * ((units + 3) / 4 * 16);
+    const uint4* from = own_x;
+    if (has_layout(p, BY_HEAD)) from += tile / (u32)p.matrices->row_tiles * ((units + 3) / 4 * 16);
     bool both = tile + share.apart < share.end;
     float sums[2][4] = {};
+    Activations coming;
+    coming.ask(from, own_units > 0, is_mail);
 #pragma unroll 1
     for (int done = 0; done < units; done += 4 * WARPS) {
-      uint4 x[4] = {};
-      read_slab(x, first_x + 4 * done, done < own_units, awaited);
+      Activations x = coming;
+      if (is_mail) x.await(from);
+      from += 16 * WARPS;
+      if (AHEAD) coming.ask(from, done + 4 * WARPS < own_units, is_mail);
       UNROLL for (int t = 0; t < 2; t++) {
         if (t && !both) break;
         u32 slot = chunk % SLOTS;
         shared.full[slot].wait(parity_of(chunk++));
         uint2 own = shared.chunks[slot];
-        if (done < warp_units) multiply_slab<FORMATS>(sums[t], own.y, shared.ring() + own.x, warp, x);
+        if (done + 4 * warp < units)
+          multiply_slab<FORMATS>(sums[t], own.y, shared.ring() + own.x, warp, x.eights);
         __syncwarp();
         if (lane_id() == 0) shared.empty[slot].arrive();
       }
+      if (!AHEAD) coming.ask(from, done + 4 * WARPS < own_units, is_mail);
     }
-    if (!WEAK) awaited &= has_layout(p, BY_HEAD);  // or else the next tiles have the same x
+    if (!WEAK) is_mail &= has_layout(p, BY_HEAD);  // or else the next tiles have the same x
     shared.taken.wait(~items++ % 2);
-    UNROLL for (int t = 0; t < 2; t++)
-      shared.sums[warp][t][lane_id()] = make_float4(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
+    UNROLL for (int i = 0; i < 2; i++) {
+      shared.sums[warp][sum_place(lane_id() % 4 * 2 + i, row)] =
+          make_float4(sums[0][i], sums[0][i + 2], sums[1][i], sums[1][i + 2]);
+    }
     __syncwarp();
     if (lane_id() == 0) shared.summed.arrive();
   }
@@ -120,7 +131,7 @@ KERNEL __launch_bounds__(BOUND, 1) chain(const __grid_constant__ Chain arguments
     ((u32*)&shared.chosen)[i] = 0;
   if (warp == WARPS + 1) {
     if (lane_id() < SLOTS) shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(WARPS);
-    if (lane_id() == 0) shared.summed.init(WARPS), shared.taken.init(1);
+    if (lane_id() == 0) shared.summed.init(WARPS), shared.taken.init(writers(arguments));
     publish_shared();
   }
   __syncthreads();
@@ -139,7 +150,7 @@ KERNEL __launch_bounds__(BOUND, 1) chain(const __grid_constant__ Chain arguments
 #pragma unroll 1
     for (; phase < end; phase++) loader.run(*phase);
     loader.end();
-  } else {
+  } else if (warp < FIRST_WRITER + writers(shared.chain)) {
     wait_for_inputs();
     Writer writer(shared);
 #pragma unroll 1

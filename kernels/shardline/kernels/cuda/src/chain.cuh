@@ -5,7 +5,8 @@
 #include "hopper.cuh"
 #include "route.cuh"
 
-constexpr int WARPS = 16, THREADS = 32 * (WARPS + 2);
+constexpr int WARPS = 16;  // that multiply; the next loads, and up to two more write
+constexpr int FIRST_WRITER = WARPS + 1, THREADS = 32 * (FIRST_WRITER + 2);
 constexpr int MOST_ROWS = 8, MOST_MATRICES = 4, SLOTS = 16;
 constexpr int CHUNK_TILES = WARPS / 2;  // so that each warp has a slab
 
@@ -41,7 +42,7 @@ struct Phase {
   Floats gate;
   // For the norm of the sums. Their mean square is not known yet, so the last norm's stands in.
   const float* gain;
-  float* squares;  // mail: [pair of rows][block][2]
+  float* squares;  // mail: [row][block]
   __align__(8) float epsilon;
   Matrix matrices[MOST_MATRICES];
 };
@@ -80,7 +81,7 @@ struct Chosen {
 
 // The ring of weights follows it. A chunk is up to CHUNK_TILES tiles along one row tile.
 struct __align__(128) Shared {
-  float4 sums[WARPS][2][32];
+  float4 sums[WARPS][8 * MOST_ROWS];  // two columns of both row tiles, by `sum_place`
   Barrier full[SLOTS], empty[SLOTS], summed, taken;
   u32 starts[SLOTS];    // counted through every turn of the ring
   uint2 chunks[SLOTS];  // its place in the ring, and its format
@@ -94,6 +95,10 @@ constexpr u32 RING_BYTES = (SHARED_BYTES - sizeof(Shared)) / 128 * 128;
 constexpr int ROWS_ROUTED = 1, EXPERTS_LISTED = 2;  // named barriers
 
 INLINE u32 parity_of(u32 chunk) { return chunk / SLOTS % 2; }
+
+INLINE int writers(const Chain& chain) { return ((int)chain.rows + 3) / 4; }
+// In this order, neither the warps that multiply nor those that write meet in a bank.
+INLINE int sum_place(int row, int pair) { return 8 * row + (pair ^ row & 6); }
 
 INLINE bool has_layout(const Phase& p, Layout layout) {
   return (EXPERTS > 1 || layout < EACH_EXPERT) && (int)p.layout == layout;

@@ -1,177 +1,147 @@
-// The warp of `chain.cu` that adds up the others' sums and writes the results.
-//
-// Lane 4g + t has columns 2g and 2g + 1 of a row tile, for rows 2t and 2t + 1. In a float4 the rows
-// take turns.
+// The warps of `chain.cu` that add up the others' sums and write the results. Each has four rows:
+// lane 8r + g has columns 2g and 2g + 1 of both row tiles, in the warp's row r.
 #pragma once
 #include "chain.cuh"
 
 // Unfinished halves have room for a stream that has grown by 4 million since the last norm.
 constexpr float NORM_HEADROOM = 64;
-
-INLINE int first_own_row() { return lane_id() % 4 * 2; }
-INLINE float4 by_row(float2 v) { return make_float4(v.x, v.y, v.x, v.y); }
-INLINE float4 by_column(float2 v) { return make_float4(v.x, v.x, v.y, v.y); }
-INLINE float2 operator*(float2 a, float2 b) { return make_float2(a.x * b.x, a.y * b.y); }
-INLINE float2 twice(float x) { return make_float2(x, x); }
-
-INLINE float2 over_columns(float2 v) {
-  UNROLL for (int step = 4; step < 32; step *= 2)
-    v.x += __shfl_xor_sync(ALL_LANES, v.x, step), v.y += __shfl_xor_sync(ALL_LANES, v.y, step);
-  return v;
-}
+constexpr int SQUARE_FOURS = (BLOCKS + 3) / 4;  // in a row of `Phase::squares`
 
 class Writer {
   // What a row tile's results need besides its sums. It is asked for while those are made.
   struct Tile {
     int column;
-    float2 stream[2], gain;
-    float4 bias;
+    float2 bias, stream, gain;
   };
 
   Shared& shared;
   const Chain& chain;
   const Chosen& chosen;
-  int own_rows;
+  int row = (threadIdx.x - 32 * FIRST_WRITER) / 8, pair = lane_id() % 8;
+  bool has_row = row < (int)chain.rows;
+  float unit = chain.state->units[row], correction = chain.state->corrections[row];
   u32 items = 0;
-  float2 units, corrections;
   const Phase* unfinished = nullptr;  // whose squares have yet to be added up
 
   INLINE void finish_norm() {
     if (!unfinished) return;
-    float2 parts[(BLOCKS + 7) / 8], sum = {};
-    const float2* own = (const float2*)unfinished->squares + lane_id() % 4 * BLOCKS + lane_id() / 4;
-    UNROLL for (int i = 0; 8 * i < BLOCKS; i++)
-      parts[i] = twice(missing_if(own_rows > 0 && 8 * i + lane_id() / 4 < BLOCKS));
+    uint4 parts[(SQUARE_FOURS + 7) / 8];
+    const uint4* own = (const uint4*)unfinished->squares + row * SQUARE_FOURS + pair;
+    UNROLL for (int i = 0; 8 * i < SQUARE_FOURS; i++)
+      parts[i] = make_uint4(has_row && 8 * i + pair < SQUARE_FOURS ? NO_MAIL : 0, 0, 0, 0);
+    float epsilon = unfinished->epsilon, share = __fdividef(1.f, (int)chain.hidden), sum = 0;
+    correction = __fdividef(NORM_HEADROOM, unit), unfinished = nullptr;
     receive(parts, [&](int i) { return own + 8 * i; });
-    UNROLL for (int i = 0; 8 * i < BLOCKS; i++)
-      sum.x += parts[i].x, sum.y += parts[i].y;
-    sum = over_columns(sum) * twice(__fdividef(1.f, (int)chain.hidden));
-    corrections = make_float2(__fdividef(NORM_HEADROOM, units.x), __fdividef(NORM_HEADROOM, units.y));
-    units = make_float2(rsqrtf(sum.x + unfinished->epsilon), rsqrtf(sum.y + unfinished->epsilon));
-    corrections = corrections * units, unfinished = nullptr;
-    if (blockIdx.x == 0 && lane_id() < 4) {
-      ((float2*)chain.state->units)[lane_id()] = units;
-      ((float2*)chain.state->corrections)[lane_id()] = corrections;
+    UNROLL for (int i = 0; 8 * i < SQUARE_FOURS; i++) {
+      sum += __uint_as_float(parts[i].x) + __uint_as_float(parts[i].y) +
+             (__uint_as_float(parts[i].z) + __uint_as_float(parts[i].w));
     }
+    unit = rsqrtf(warp_reduce<8>(sum, Sum()) * share + epsilon), correction *= unit;
+    if (blockIdx.x == 0 && pair == 0)
+      chain.state->units[row] = unit, chain.state->corrections[row] = correction;
   }
 
-  // What each row's results are multiplied by, their bias included.
-  INLINE float2 row_weights(const Phase& p) const {
-    if (has_layout(p, ALL_EXPERTS)) return ((const float2*)chosen.largest)[lane_id() % 4];
-    if (!p.gate.data) return twice(1);
-    float gates[2] = {missing_if(own_rows > 0), missing_if(own_rows > 1)};
-    float bias = p.gate.bias ? *p.gate.bias : 0;
-    receive(gates, [&](int i) { return p.gate.data + (first_own_row() + i) * (int)p.gate.stride; });
-    return make_float2(sigmoid(gates[0] + bias), sigmoid(gates[1] + bias));
+  // What the row's results are multiplied by, their bias included.
+  INLINE float row_weight(const Phase& p) const {
+    if (has_layout(p, ALL_EXPERTS)) return chosen.largest[row];
+    if (!p.gate.data) return 1;
+    float gate[1] = {missing_if(has_row)};
+    receive(gate, [&](int) { return p.gate.data + row * p.gate.stride; });
+    return sigmoid(gate[0] + (p.gate.bias ? *p.gate.bias : 0));
   }
 
-  INLINE float2 expert_weights(int expert) const {
-    float2 weights = {};
+  INLINE float expert_weight(int expert) const {
+    float weight = 0;
 #pragma unroll 1
-    for (int c = 0; c < (int)chain.routing.router.used; c++) {
-      Choice first = chosen.choices[first_own_row()][c], second = chosen.choices[first_own_row() + 1][c];
-      if (first.expert == expert) weights.x = first.weight;
-      if (second.expert == expert) weights.y = second.weight;
-    }
-    return weights;
+    for (int c = 0; c < (int)chain.routing.router.used; c += 8)
+      if (Choice own = chosen.choices[row][c + pair]; own.expert == expert) weight += own.weight;
+    return warp_reduce<8>(weight, Sum());
   }
 
-  INLINE float4 biases(const Phase& p, const Matrix& matrix, int column) const {
+  INLINE float2 bias(const Phase& p, const Matrix& matrix, int column) const {
     if (!BIASED || !matrix.bias) return {};
     const float2* own = (const float2*)(matrix.bias + column);
-    if (!has_layout(p, ALL_EXPERTS)) return by_column(*own);
-    float2 sums[2] = {};
+    if (!has_layout(p, ALL_EXPERTS)) return *own;
+    float2 sum = {};
+#pragma unroll 4
     for (int c = 0; c < (int)chain.routing.router.used; c++) {
-      UNROLL for (int i = 0; i < 2; i++) {
-        Choice choice = chosen.choices[first_own_row() + i][c];
-        float2 bias = own[8 * choice.expert * (int)matrix.row_tiles];
-        sums[i].x += bias.x * choice.weight, sums[i].y += bias.y * choice.weight;
-      }
+      Choice choice = chosen.choices[row][c];
+      float2 bias = own[8 * choice.expert * (int)matrix.row_tiles];
+      sum.x += bias.x * choice.weight, sum.y += bias.y * choice.weight;
     }
-    return make_float4(sums[0].x, sums[1].x, sums[0].y, sums[1].y);
+    return sum;
   }
 
-  INLINE void gather(float4 (&sums)[2]) {
+  INLINE float4 gather() {
     shared.summed.wait(items++ % 2);
-    UNROLL for (int t = 0; t < 2; t++) {
-      sums[t] = shared.sums[0][t][lane_id()];
-      UNROLL for (int w = 1; w < WARPS; w++)
-        sums[t] = sums[t] + shared.sums[w][t][lane_id()];
-    }
+    int place = sum_place(row, pair);
+    float4 sums[2] = {shared.sums[0][place], shared.sums[1][place]};
+    UNROLL for (int w = 2; w < WARPS; w++)
+      sums[w % 2] = sums[w % 2] + shared.sums[w][place];
     __syncwarp();
     if (lane_id() == 0) shared.taken.arrive();
-  }
-
-  INLINE void set_halves(const Operand& out, int column, float4 v) const {
-    u32* place = (u32*)out.at(0, column);
-    if (own_rows > 0) send(place, to_half2(v.x, v.z));
-    if (own_rows > 1) send(place + (int)out.stride / 2, to_half2(v.y, v.w));
+    return sums[0] + sums[1];
   }
 
  public:
-  INLINE Writer(Shared& shared) : shared(shared), chain(shared.chain), chosen(shared.chosen) {
-    own_rows = (int)chain.rows - first_own_row();
-    units = ((const float2*)chain.state->units)[lane_id() % 4];
-    corrections = ((const float2*)chain.state->corrections)[lane_id() % 4];
-  }
+  INLINE Writer(Shared& shared) : shared(shared), chain(shared.chain), chosen(shared.chosen) {}
 
   INLINE void run(const Phase& p) {
-    if (has_layout(p, EACH_EXPERT)) finish_norm(), meet(EXPERTS_LISTED, THREADS);
+    if (has_layout(p, EACH_EXPERT)) finish_norm(), meet(EXPERTS_LISTED, 32 * (FIRST_WRITER + writers(chain)));
     Share share(p, chosen);
-    int floats_stride = p.floats_stride / 2, activation = p.activation, lane_column = lane_id() / 4 * 2;
-    float2* floats = p.floats ? (float2*)p.floats + first_own_row() * floats_stride : nullptr;
-    Operand halves = {p.halves ? p.halves + first_own_row() * p.halves_stride : nullptr, p.halves_stride};
+    float* floats = p.floats && has_row ? p.floats + row * p.floats_stride : nullptr;
+    Operand halves = {p.halves && has_row ? p.halves + row * p.halves_stride : nullptr};
     const float* gain = p.gain;
-    bool gated = (int)p.gated, adds = (int)p.adds;
-    float2 weights = row_weights(p), squares = {};
+    int activation = p.activation;
+    bool gated = (int)p.gated, adds = (int)p.adds && has_row, corrects = (int)p.x_is_unfinished;
+    float weight = row_weight(p), scale = p.scale, squares = 0;
 
 #pragma unroll 1
     for (int first = share.first; first < share.end; first += Share::STRIDE) {
       int count = first + share.apart < share.end ? 2 : 1, bias_shift = 0;
-      float2 halves_factors = twice(p.halves_scale);
-      Tile tiles[2] = {{16 * first + lane_column}, {16 * (first + share.apart) + lane_column}};
-      if (gated) tiles[0].column = tiles[1].column = 8 * first + lane_column;
+      float halves_factor = p.halves_scale;
+      Tile tiles[2] = {{16 * first + 2 * pair}, {16 * (first + share.apart) + 2 * pair}};
+      if (gated) tiles[0].column = tiles[1].column = 8 * first + 2 * pair;
       if (has_layout(p, EACH_EXPERT)) {
         u32 width = 8 * (u32)p.row_tiles, padded = (width + 255) / 256 * 256, listed = 8 * first / width;
         int expert = chosen.experts[listed], column = tiles[0].column - listed * width;
         tiles[0].column = tiles[1].column = listed * padded + column;
         bias_shift = expert * width - listed * padded;
-        halves_factors = halves_factors * expert_weights(expert);
-        for (int spare = column + width; column < 16 && spare < padded; spare += 16)
-          set_halves(halves, listed * padded + spare, {});
+        halves_factor *= expert_weight(expert);
+#pragma unroll 1
+        for (int spare = column + width; has_row && column < 16 && spare < padded; spare += 16)
+          send((u32*)halves.at(0, listed * padded + spare), 0u);
       }
       UNROLL for (int t = 0; t < 2; t++) {
         Tile& tile = tiles[t];
-        if (t == count) break;
-        tile.bias = biases(p, p.matrices[t && gated], tile.column + bias_shift);
-        UNROLL for (int i = 0; i < 2; i++)
-          if (adds && i < own_rows) tile.stream[i] = floats[i * floats_stride + tile.column / 2];
-        tile.gain = gain ? *(const float2*)(gain + tile.column) : twice(1);
+        if (t < count) tile.bias = bias(p, p.matrices[t && gated], tile.column + bias_shift);
+        if (t < count && adds) tile.stream = *(const float2*)(floats + tile.column);
+        tile.gain = t < count && gain ? *(const float2*)(gain + tile.column) : make_float2(1, 1);
       }
       finish_norm();
-      float4 factors = by_row(((int)p.x_is_unfinished ? corrections : twice(1)) * twice(p.scale));
-      if (gain) halves_factors = units * twice(1 / NORM_HEADROOM);
+      if (gain) halves_factor = unit * (1 / NORM_HEADROOM);
 
-      float4 values[2];
-      gather(values);
-      UNROLL for (int t = 0; t < 2; t++)
-        values[t] = values[t] * factors + tiles[t].bias;
+      float4 sums = gather() * (corrects ? scale * correction : scale);
+      float2 values[2] = {{sums.x + tiles[0].bias.x, sums.y + tiles[0].bias.y},
+                          {sums.z + tiles[1].bias.x, sums.w + tiles[1].bias.y}};
       if (gated) values[0] = activate(activation, values[0], values[1]), count = 1;
       UNROLL for (int t = 0; t < 2; t++) {
         const Tile& tile = tiles[t];
         if (t == count) break;
-        float4 v = values[t] * by_row(weights);
-        v = v + make_float4(tile.stream[0].x, tile.stream[1].x, tile.stream[0].y, tile.stream[1].y);
-        if (halves.data) set_halves(halves, tile.column, v * by_row(halves_factors) * by_column(tile.gain));
-        if (floats && own_rows > 0) send(floats + tile.column / 2, make_float2(v.x, v.z));
-        if (floats && own_rows > 1) send(floats + floats_stride + tile.column / 2, make_float2(v.y, v.w));
-        squares.x += v.x * v.x + v.z * v.z, squares.y += v.y * v.y + v.w * v.w;
+        float x = values[t].x * weight + tile.stream.x, y = values[t].y * weight + tile.stream.y;
+        u32 two = to_half2(x * halves_factor * tile.gain.x, y * halves_factor * tile.gain.y);
+        if (halves.data) send((u32*)halves.at(0, tile.column), two);
+        if (floats) send((float2*)(floats + tile.column), make_float2(x, y));
+        squares += x * x + y * y;
       }
     }
     finish_norm();
     if (!gain) return;
-    squares = over_columns(squares), unfinished = &p;
-    if (lane_id() < 4 && own_rows > 0) send((float2*)p.squares + lane_id() * BLOCKS + blockIdx.x, squares);
+    squares = warp_reduce<8>(squares, Sum()), unfinished = &p;
+    // The last block also fills its four.
+    int place = blockIdx.x + pair;
+    if (has_row && (pair == 0 || (blockIdx.x == BLOCKS - 1 && place < 4 * SQUARE_FOURS)))
+      send((u32*)p.squares + 4 * SQUARE_FOURS * row + place, pair ? 0 : __float_as_uint(squares));
   }
 
   INLINE void end() { finish_norm(); }

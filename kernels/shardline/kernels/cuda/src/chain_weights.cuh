@@ -67,7 +67,7 @@ class Loader {
 
   INLINE void list_experts() {
     Chosen& chosen = shared.chosen;
-    meet(ROWS_ROUTED, THREADS - 32);
+    meet(ROWS_ROUTED, 32 * FIRST_WRITER);
     int count = 0;
     UNROLL for (int i = 0; i < PER_LANE; i++) {
       u32 taken = chosen.taken[i];
@@ -77,7 +77,7 @@ class Loader {
     }
     if (lane_id() == 0) chosen.count = count;
     __syncwarp();
-    signal(EXPERTS_LISTED, THREADS);
+    signal(EXPERTS_LISTED, 32 * (FIRST_WRITER + writers(shared.chain)));
   }
 
  public:

@@ -126,6 +126,9 @@ INLINE float activate(int activation, float gate, float up) {
   gate = fminf(gate, 7.f);
   return gate * sigmoid(1.702f * gate) * (fmaxf(fminf(up, 7.f), -7.f) + 1);
 }
+INLINE float2 activate(int activation, float2 gate, float2 up) {
+  return make_float2(activate(activation, gate.x, up.x), activate(activation, gate.y, up.y));
+}
 INLINE float4 activate(int activation, float4 gate, float4 up) {
   return make_float4(activate(activation, gate.x, up.x), activate(activation, gate.y, up.y),
                      activate(activation, gate.z, up.z), activate(activation, gate.w, up.w));

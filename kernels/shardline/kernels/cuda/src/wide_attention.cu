@@ -44,7 +44,7 @@ INLINE void fetch(Shared& shared, Cursor<STAGES>& at, const Block<ROWS>& block, 
 
 INLINE void load_queries(Shared& shared, const Block<ROWS>& block, const u16* queries) {
   int row = 16 * consumer_warp() + lane_id() / 2;
-  const u16* query = block.query(queries, row);
+  const u16* query = queries + (i64)block.query_row(row) * KEY_WIDTH;
   UNROLL for (int i = 0; i < WIDTH / 16; i++) {
     int column = 16 * i + lane_id() % 2 * 8;
     copy16(shared.queries + swizzled<WIDTH>(row, column), query + column);
