@@ -26,7 +26,7 @@ struct Barrier {
 };
 
 INLINE uint4 load_global(const uint4* p) { return *p; }
-INLINE void prefetch_range(const void*, u32) {}
+INLINE void add_to(float2* p, float2 v) { p->x += v.x, p->y += v.y; }
 template <class T>
 INLINE T load_latest(const T* p) {
   return *p;
@@ -35,10 +35,7 @@ template <class T>
 INLINE void send(T* p, T v) {
   *p = v, give_way(true);
 }
-template <int NANOSECONDS>
-INLINE void pause() {
-  await_other_blocks();
-}
+INLINE void pause() { await_other_blocks(); }
 INLINE void publish_shared() {}
 INLINE void meet(int id, int threads) { named_barrier(id, threads, true); }
 INLINE void signal(int id, int threads) { named_barrier(id, threads, false); }

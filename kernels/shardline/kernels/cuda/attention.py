@@ -19,6 +19,7 @@ from shardline.kernels.cuda.wgmma import WIDE_EXTRA_BYTES, WIDE_THREADS
 from shardline.kernels.records import WINDOW_SLACK
 
 _STORE_WARPS = 4
+_MERGE_WARP_BYTES = 4 * (128 + 2)
 _DECODE_STAGES = 4  # even if fewer blocks then fit
 _BLOCK_BYTES = 1024  # of shared memory, which the driver takes for each
 _WIDE_ROWS = 128  # in a block of `wide_attention.cu`
@@ -182,9 +183,12 @@ class Attention:
         blocks, kind = ceil_div(several * group, decode.rows), {"SEVERAL": bucket.is_brief}
         module = launch(decode, blocks, decode_spans, DECODE=1, SECOND=has_prompts, **kind)
         warps = min(max(cutter.decode_spans // bucket.sequences // 4, 1), 8)
-        grid = merged_rows, q.heads, ceil_div(width, 128)
-        merged = result, partials, step
-        recorder.launch(module, "merge", grid, 32 * warps, *merged, shared_bytes=520 * warps)
+        together = 1 if merged_rows * q.heads <= recorder.target.multiprocessors else 8 // warps
+        recorder.launch(
+            *(module, "merge", (merged_rows, ceil_div(q.heads, together), ceil_div(width, 128))),
+            *(32 * warps * together, result, partials, q.heads, warps, step),
+            shared_bytes=_MERGE_WARP_BYTES * warps * together,
+        )
         return out
 
     def slide(self, bucket: Bucket, pages: Pages) -> None:

@@ -67,7 +67,7 @@ class CudaBackend:
         self._tables = StepTables(device)
         step, chains = self._tables.pointer, None
         if self._may_chain and device.target.warpgroups and tuning.chains:
-            chains = ChainLauncher(device, tuning, hidden, step)
+            chains = ChainLauncher(device, tuning, step)
         self._recorder = Recorder(device.target, step, tuning, chains)
         self._residual = Residual(self._recorder)
         self._products = Products(self._recorder, tuning)
@@ -189,11 +189,7 @@ class CudaBackend:
         return out
 
     def norm(self, x: Floats, norm: Norm) -> Operand:
-        if x.pointer == self._hidden.ptr:
-            return self._residual.operand(x, norm)
-        out = self._recorder.new_operand(x.rows, x.width)
-        self._residual.norm(x, norm, out, is_hidden=False)
-        return out
+        return self._residual.operand(x, norm, is_hidden=x.pointer == self._hidden.ptr)
 
     def norm_outputs(self, frame: Frame, norm: Norm) -> Operand:
         self._residual.settle(frame.hidden)
@@ -229,9 +225,9 @@ class CudaBackend:
         if self._recorder.is_chained(x.rows):
             phase = Phase(x, [matrix], frame.hidden, adds=True, bias=_address(bias), gate=gate)
             self._recorder.chain(phase)
-            return
-        (out,) = self._products.linear(x, [matrix], self._residual.arena)
-        self._residual.add(replace(out, bias=_address(bias)), gate)
+        elif gate or bias or not self._products.add_in_place(x, matrix, frame.hidden):
+            (out,) = self._products.linear(x, [matrix], self._residual.arena)
+            self._residual.add(replace(out, bias=_address(bias)), gate)
 
     def branch_linear(self, frame: Frame, x: Floats | Operand, matrix: Matrix) -> Floats:
         self._residual.settle(frame.hidden)
@@ -373,9 +369,9 @@ class CudaBackend:
         if isinstance(picks, Routing):
             self._products.chained_experts(x, picks, stacks, frame.hidden, adds=True)
             return
-        out = self._residual.arena.floats(x.rows, stacks[-1].rows, picks.used)
+        out = self._products.expert_results(x, picks, stacks, self._residual.arena)
         self._products.experts(x, picks, *stacks, out)
-        self._residual.add(out)
+        self._residual.add(out, rows=x.rows)
 
     def branch_experts(
         self, frame: Frame, x: Operand, picks: Picks | Routing, *stacks: Matrix

@@ -8,7 +8,7 @@ from shardline.kernels.backend import Norm, Router
 from shardline.kernels.cuda.matrix import Matrix
 from shardline.kernels.cuda.tensors import Floats, Operand
 
-MOST_ROWS, MOST_PHASES = 8, 8
+MOST_ROWS, MOST_PHASES = 8, 10
 
 
 class Layout(IntEnum):
@@ -30,7 +30,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class Phase:
-    """One product. If it has both kinds of result, the halves are the `norm` of the floats."""
+    """One product. Beside floats, the halves are their first columns, or the `norm` of those."""
 
     x: Operand
     matrices: Sequence[Matrix]
@@ -43,9 +43,14 @@ class Phase:
     gate: Floats | None = None
     routing: Routing | None = None
     norm: Norm | None = None
+    head: int = 0  # so many halves start a span, or with a `routing` a tile
 
     def inputs(self) -> Iterator[Floats | Operand]:
         return filter(None, (self.x, self.gate, self.routing and self.routing.logits))
+
+    def reads(self, other: "Phase") -> bool:
+        made = {result.origin for result in (other.floats, other.halves) if result} - {None}
+        return any(value.origin in made for value in self.inputs())
 
 
 @dataclass
@@ -60,12 +65,29 @@ class Chain:
         return next((phase.routing for phase in self.phases if phase.routing), None)
 
     @property
-    def may_begin_norm(self) -> bool:
-        return self.phases[-1].adds and not self.phases[-1].norm
+    def routes_before(self) -> int | None:
+        """The first phase that comes after the router's."""
+        routed = [phase for phase in self.phases if phase.routing]
+        if not routed:
+            return None
+        return max((i + 1 for i, p in enumerate(self.phases) if routed[0].reads(p)), default=0)
 
     def takes(self, phases: Sequence[Phase]) -> bool:
         fits = len(self.phases) + len(phases) <= MOST_PHASES
         return fits and phases[0].x.rows == self.rows and not (phases[0].routing and self.routing)
 
-    def begin_norm(self, norm: Norm, out: Operand) -> None:
-        self.phases[-1] = replace(self.phases[-1], norm=norm, halves=out)
+    def add(self, phase: Phase) -> None:
+        """A shared expert goes before the routed ones, whose weights are then on their way."""
+        experts = self.phases[-2:]
+        passes = experts and experts[0].routing and not any(map(phase.reads, experts))
+        self.phases.insert(len(self.phases) - 2 if passes else len(self.phases), phase)
+
+    def may_narrow(self, x: Floats) -> bool:
+        """Whether the last phase has made `x`, and can write it as halves too."""
+        last = self.phases[-1]
+        if last.halves or not last.floats or x.bias:
+            return False
+        return (x.origin, x.pointer) == (last.floats.origin, last.floats.pointer)
+
+    def narrow(self, out: Operand, norm: Norm | None = None, head: int = 0) -> None:
+        self.phases[-1] = replace(self.phases[-1], halves=out, norm=norm, head=head)

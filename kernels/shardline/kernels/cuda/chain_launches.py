@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from shardline.kernels.backend import Router
 from shardline.kernels.cuda.chain import MOST_PHASES, Chain, Layout, Phase
 from shardline.kernels.cuda.launch import Argument, Call, Launch, Module, round_up
-from shardline.kernels.cuda.matrix import tile_bytes
-from shardline.kernels.cuda.tensors import NO_FLOATS, Floats, Operand, Origin
+from shardline.kernels.cuda.matrix import TILE_WEIGHTS
+from shardline.kernels.cuda.tensors import NO_FLOATS, SPAN, Floats, Operand, Origin
 from shardline.kernels.cuda.tuning import Tuning
 
 if TYPE_CHECKING:
@@ -22,8 +22,8 @@ _THREADS = 32 * 19
 _MOST_MATRICES = 4
 _STATE_BYTES = 256
 _BOXES, _BOX_BYTES = 3, 8 << 20
-_NO_MATRIX, _NO_ROUTING = (0,) * 6, (NO_FLOATS, (0,) * 6, 0.0, 0)
-_NO_PHASE = (0,) * (19 + len(NO_FLOATS)), (_NO_MATRIX,) * _MOST_MATRICES
+_NO_MATRIX, _NO_ROUTING = (0,) * 4, (NO_FLOATS, (0,) * 6, 0.0, 0)
+_NO_PHASE = (0,) * (25 + len(NO_FLOATS)), (_NO_MATRIX,) * _MOST_MATRICES
 
 
 @dataclass
@@ -40,8 +40,8 @@ class _Box:
 
 
 class ChainLauncher:
-    def __init__(self, device: "Device", tuning: Tuning, hidden: int, step: int) -> None:
-        self._target, self._tuning, self._hidden, self._step = device.target, tuning, hidden, step
+    def __init__(self, device: "Device", tuning: Tuning, step: int) -> None:
+        self._target, self._tuning, self._step = device.target, tuning, step
         self._memory = device.allocate(_STATE_BYTES + _BOXES * _BOX_BYTES)
         self.state = int(self._memory.ptr)  # the address of a `State`
 
@@ -50,15 +50,14 @@ class ChainLauncher:
         boxes = [self._box(chain, number) for number, chain in enumerate(chains)]
         calls: list[Call] = []
         if boxes and boxes[0].size:
-            calls.append(self._launch(Chain(1), [], chains[0], boxes[0]))
+            calls.append(self._launch(Chain(1), [], boxes[0]))
         number = 0
         for each in recorded:
             if not isinstance(each, Chain):
                 calls.append(each)
                 continue
             number += 1
-            following = (chains[number], boxes[number]) if number < len(chains) else (None, _Box(0))
-            calls.append(self._launch(each, boxes[:number], *following))
+            calls.append(self._launch(each, boxes[:number], [*boxes, _Box(0)][number]))
         return calls
 
     def _box(self, chain: Chain, number: int) -> _Box:
@@ -72,9 +71,7 @@ class ChainLauncher:
             box.squares.append(box.take(squares) if phase.norm else 0)
         return box
 
-    def _launch(
-        self, chain: Chain, boxes: list[_Box], following: Chain | None, next_box: _Box
-    ) -> Launch:
+    def _launch(self, chain: Chain, boxes: list[_Box], next_box: _Box) -> Launch:
         """The last of `boxes` is its own."""
         tuning, routing, blocks = self._tuning, chain.routing, self._target.multiprocessors
         matrices = [matrix for phase in chain.phases for matrix in phase.matrices]
@@ -90,14 +87,9 @@ class ChainLauncher:
             MOST_PHASES=MOST_PHASES,
             SHARED_BYTES=shared_bytes,
             FLIGHT_BYTES=tuning.chain_flight_kilobytes << 10,
-            ONCE=tuning.chain_once,
-            PAUSE=tuning.chain_pause,
-            WEAK=tuning.chain_weak,
-            AHEAD=tuning.chain_ahead,
-            BOUND=tuning.chain_bound,
         )
         phases = [
-            _phase_argument(phase, formats, boxes, boxes[-1].squares[i])
+            _phase_argument(phase, formats, boxes, boxes[-1].squares[i], i == chain.routes_before)
             for i, phase in enumerate(chain.phases)
         ]
         routed: Argument = _NO_ROUTING
@@ -105,18 +97,10 @@ class ChainLauncher:
             logits, router = _floats_argument(routing.logits, boxes), routing.router
             routed = logits, router_argument(router), float(router.scale), self._step
         argument = (
-            *(len(phases), chain.rows, self._hidden, self.state, next_box.start, next_box.size),
-            *(self._first_weights(following), routed, *phases),
+            *(len(phases), chain.rows, self.state, next_box.start, next_box.size, routed, *phases),
             *[_NO_PHASE] * (MOST_PHASES - len(phases)),
         )
         return Launch(module, "chain", (blocks, 1, 1), _THREADS, (argument,), shared_bytes)
-
-    def _first_weights(self, chain: Chain | None) -> Argument:
-        if not chain or chain.phases[0].routing:
-            return 0, 0
-        first = chain.phases[0].matrices[0]
-        size = first.groups * first.group_bytes
-        return first.pointer, min(size, self._tuning.chain_next_megabytes << 20)
 
 
 def router_argument(router: Router) -> Argument:
@@ -124,22 +108,28 @@ def router_argument(router: Router) -> Argument:
     return bias, router.used, router.sigmoid, router.normalize, factors, router.used_groups
 
 
-def _phase_argument(p: Phase, formats: list[str], boxes: list[_Box], squares: int) -> Argument:
+def _phase_argument(
+    p: Phase, formats: list[str], boxes: list[_Box], squares: int, routes: bool
+) -> Argument:
     matrices: list[Argument] = [_NO_MATRIX] * _MOST_MATRICES
     tiles, first = 0, p.matrices[0]
     for i, m in enumerate(p.matrices):
         tiles += m.row_tiles * (m.groups if p.layout is Layout.BY_HEAD else 1)
-        kind = formats.index(m.format), tile_bytes(m.format)
-        matrices[i] = m.pointer, m.row_tiles, tiles, *kind, m.bias.ptr if m.bias else p.bias
-    results = p.floats, p.halves
+        matrices[i] = m.pointer, m.row_tiles, tiles, formats.index(m.format)
+    halves: Argument = (0,) * 6
+    if p.halves:
+        step = round_up(p.head, TILE_WEIGHTS if p.routing else SPAN)
+        width = p.halves.width // step * p.head if p.head else p.halves.width
+        place = _address(p.halves, boxes), p.halves.stride
+        halves = *place, width, p.head, step, 1 / p.halves.scale
     return (
         *(_address(p.x, boxes), p.x.stride, p.x.origin in boxes[-1].shifts, p.x.unfinished),
-        *(first.units, p.layout, tiles, p.gated, first.activation),
-        *(float(p.x.scale), 1 / p.halves.scale if p.halves else 0.0),
-        *(_address(result, boxes) if result else 0 for result in results),
-        *(result.stride if result else 0 for result in results),
-        *(p.adds, _floats_argument(p.gate, boxes) if p.gate else NO_FLOATS),
-        *((p.norm.gain.ptr, squares, float(p.norm.epsilon)) if p.norm else (0, 0, 0.0)),
+        *(first.units, p.layout, tiles, p.gated, first.activation, routes, float(p.x.scale)),
+        tuple(m.bias.ptr if m.bias else p.bias for m in (first, p.matrices[-1])),
+        _floats_argument(p.gate, boxes) if p.gate else NO_FLOATS,
+        (_address(p.floats, boxes), p.floats.stride, p.adds) if p.floats else (0, 0, 0),
+        halves,
+        (p.norm.gain.ptr, squares, float(p.norm.epsilon)) if p.norm else (0, 0, 0),
         tuple(matrices),
     )
 

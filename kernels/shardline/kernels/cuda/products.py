@@ -81,6 +81,13 @@ class Products:
             self._launch(x, matrices, grid, out)
         return [out.columns(at, matrix.rows) for at, matrix in zip(starts, matrices, strict=True)]
 
+    def add_in_place(self, x: Operand, matrix: Matrix, hidden: Floats) -> bool:
+        """Returns whether it could, which saves the next norm half its trips to memory."""
+        grid = self._grid(x, [matrix], may_split=True)
+        if able := x.wide and grid.splits == 1 and x.rows >= self._tuning.wide_least_adding_tokens:
+            self._launch(x, [matrix], grid, hidden, adds=True)
+        return able
+
     def gated(self, x: Operand, gate: Matrix, up: Matrix) -> Operand:
         if self._recorder.is_chained(x.rows):
             out = self._inner(x, gate.rows)
@@ -128,13 +135,23 @@ class Products:
         """`stacks` are gate, up and down. Each chosen expert has inner values for every row."""
         chosen = min(x.rows * routing.router.used, stacks[0].groups)
         inner = self._inner(x, chosen * round_up(stacks[0].rows, TILE_WEIGHTS))
+        first = Phase(x, stacks[:2], None, inner, Layout.EACH_EXPERT, gated=True)
         self._recorder.chain(
-            Phase(x, stacks[:2], None, inner, Layout.EACH_EXPERT, gated=True, routing=routing),
+            replace(first, routing=routing, head=stacks[0].rows),
             Phase(inner, stacks[2:], out, None, Layout.ALL_EXPERTS, adds=adds),
         )
 
+    def expert_results(
+        self, x: Operand, picks: Picks, stacks: Sequence[Matrix], arena: Arena
+    ) -> Floats | Operand:
+        """Room for `experts`. Many are kept as halves in plain order, which only the stream reads."""
+        down = stacks[-1]
+        if self._has_wide_experts(x.rows, x.rows * picks.used / down.groups) and self._tuning.wide_expert_halves:
+            return arena.operand(picks.used * x.rows, down.rows, _GATED_SCALE)
+        return arena.floats(x.rows, down.rows, picks.used)
+
     def experts(
-        self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, out: Floats
+        self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, out: Floats | Operand
     ) -> None:
         """`out` has a part per choice."""
         if x.wide and not self._has_wide_experts(x.rows, x.rows * picks.used / gate.groups):
@@ -227,6 +244,7 @@ class Products:
         *,
         gated: bool = False,
         picks: Picks | None = None,
+        adds: bool = False,
     ) -> None:
         formats = [matrix.format for matrix in matrices]
         if not gated:
@@ -238,15 +256,16 @@ class Products:
             segments[i] = matrix.pointer, matrix.row_tiles, *place
         routing = picks.argument if picks else (0, 0, 0, 0, 0)
         inputs = x.argument, x.rows, matrices[0].units, grid.tokens, ceil_div(x.rows, grid.tokens)
-        biases = tuple(m.bias.ptr if m.bias else 0 for m in (matrices[0], matrices[-1]))
+        tables = [m.bias.ptr if m.bias else 0 for m in (matrices[0], matrices[-1])]
+        biases = *tables, 1 / x.scale
         arguments: tuple[Argument, ...] = (
             (*inputs, out.pointer, out.stride, out.rows * out.stride, routing),
             tuple(segments),
             x.scale / out.scale if isinstance(out, Operand) else x.scale,
         )
         macros: dict[str, int | str] = {"FORMATS": ", ".join(formats), "GATED": gated}
-        macros |= {"ROUTED": picks is not None, "HALVES": isinstance(out, Operand)}
-        macros |= {"ACTIVATION": matrices[0].activation * gated, "BIASED": all(biases)}
+        macros |= {"ROUTED": picks is not None, "HALVES": isinstance(out, Operand), "ADDS": adds}
+        macros |= {"ACTIVATION": matrices[0].activation * gated, "BIASED": all(tables)}
         if x.wide:
             self._launch_wide(grid, formats, macros, arguments, biases)
             return

@@ -50,16 +50,18 @@ class Recorder:
         """Whether they go to `chain.cu`."""
         return self.chains is not None and rows <= MOST_ROWS
 
-    @property
-    def open_chain(self) -> Chain | None:
-        return last if self.calls and isinstance(last := self.calls[-1], Chain) else None
+    def maker_of(self, x: Floats) -> Chain | None:
+        """The chain that has just made `x`, if it can write it as halves too."""
+        chain = self._open_chain()
+        return chain if chain and chain.may_narrow(x) else None
 
     def chain(self, *phases: Phase) -> None:
         """These stay in one launch."""
-        chain = self.open_chain
+        chain = self._open_chain()
         if not (chain and chain.takes(phases)):
             self.calls.append(chain := Chain(phases[0].x.rows))
-        chain.phases += phases
+        for phase in phases:
+            chain.add(phase)
 
     def new_operand(self, rows: int, width: int) -> Operand:
         return self.arena.operand(rows, width, wide=self.is_wide(rows))
@@ -70,7 +72,10 @@ class Recorder:
             return x
         head = Operand(0, x.rows, x.width // heads)
         out = replace(self.new_operand(x.rows, heads * head.stride), scale=scale)
-        self.by_fours("narrow", x, out.argument, x.argument, x.width, head.width, 1 / scale)
+        if x.origin and (chain := self.maker_of(x)):  # `out` may overlap what the stream was made of
+            chain.narrow(out, head=head.width)
+        else:
+            self.by_fours("narrow", x, out.argument, x.argument, x.width, head.width, 1 / scale)
         return out
 
     def catch_up(self) -> None:
@@ -80,3 +85,6 @@ class Recorder:
     def take(self) -> list[Call]:
         calls, self.calls = self.calls, []
         return self.chains.launches(calls) if self.chains else cast(list[Call], calls)
+
+    def _open_chain(self) -> Chain | None:
+        return last if self.calls and isinstance(last := self.calls[-1], Chain) else None

@@ -10,7 +10,7 @@ from shardline.kernels.cuda.recorder import ROWS, Recorder
 from shardline.kernels.cuda.tensors import NO_FLOATS, NO_OPERAND, Arena, Floats, Operand
 
 _MOST_ADDENDS = 2
-_NO_ADDEND = (NO_FLOATS, NO_FLOATS)
+_NO_ADDEND = (NO_FLOATS, NO_FLOATS, 0.0)
 
 
 class _Normed(NamedTuple):
@@ -24,7 +24,7 @@ class _Normed(NamedTuple):
 class Residual:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._addends: list[tuple[tuple[int, ...], ...]] = []
+        self._addends: list[Argument] = []
         self._normed: _Normed | None = None  # never beside addends
         self.arena = Arena()  # of the addends, which must outlive the recorder's own
         self.unfinished = Arena()  # of the last norm that a chain began
@@ -33,18 +33,20 @@ class Residual:
     def begin(self) -> None:
         self._has_units = False
 
-    def operand(self, hidden: Floats, norm: Norm) -> Operand:
-        """The stream's norm, for products. A chain that has just added to it goes on with that."""
-        recorder, chain = self._recorder, self._recorder.open_chain
-        if chain and chain.may_begin_norm and self._has_units and not self._normed:
+    def operand(self, x: Floats, norm: Norm, is_hidden: bool) -> Operand:
+        """The norm of `x`, for products. A chain that has just made `x` goes on with that."""
+        recorder = self._recorder
+        chain, pending = recorder.maker_of(x), is_hidden and self._normed
+        if chain and not pending and (self._has_units or not is_hidden):
             self.unfinished.release()
-            out = replace(self.unfinished.operand(hidden.rows, hidden.width), unfinished=True)
-            chain.begin_norm(norm, out)
+            arena = self.unfinished if is_hidden else recorder.arena
+            out = replace(arena.operand(x.rows, x.width), unfinished=True)
+            chain.narrow(out, norm)
             return out
-        out, units = recorder.new_operand(hidden.rows, hidden.width), 0
-        if recorder.chains and recorder.is_chained(hidden.rows) and not self._normed:
+        out, units = recorder.new_operand(x.rows, x.width), 0
+        if recorder.chains and recorder.is_chained(x.rows) and is_hidden and not pending:
             units, self._has_units = recorder.chains.state, True
-        self.norm(hidden, norm, out, units=units)
+        self.norm(x, norm, out, is_hidden=is_hidden, units=units)
         return out
 
     def make_room(self, hidden: Floats) -> None:
@@ -52,10 +54,14 @@ class Residual:
         if self._normed or len(self._addends) == _MOST_ADDENDS:
             self.settle(hidden)
 
-    def add(self, value: Floats, gate: Floats | None = None) -> None:
+    def add(self, value: Floats | Operand, gate: Floats | None = None, rows: int = 0) -> None:
         """`gate` is released scratch by the time that it is read. It survives because only the
-        norm's result is written before then, over the previous norm's."""
-        self._addends.append((value.argument, gate.argument if gate else NO_FLOATS))
+        norm's result is written before then, over the previous norm's. Halves are parts of so many `rows`."""
+        if isinstance(value, Operand):
+            parts = value.pointer, value.stride, value.rows // rows, rows * value.stride, 0
+            self._addends.append((parts, NO_FLOATS, float(value.scale)))
+        else:
+            self._addends.append((value.argument, gate.argument if gate else NO_FLOATS, 0.0))
 
     def add_normed(
         self,

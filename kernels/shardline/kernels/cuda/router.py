@@ -21,7 +21,7 @@ def route(
     tiles = min(pairs, experts + (pairs // tokens if rows > tokens else 0))
     lists = take(EXPERT_TILE_BYTES * tiles), take(4 * pairs), take(4 * pairs)
     picks = Picks(*lists, rows, router.used, tiles, tokens, range(experts))
-    warps = min(max(rows, 4), 32)
+    warps = min(max(rows // 16, 4), 32)  # the last block sorts all pairs alone
     module = Module.of("route.cu", EXPERTS=experts, GROUPS=router.groups)
     recorder.launch(
         *(module, "route", (ceil_div(rows, warps), 1, 1), 32 * warps),

@@ -11,12 +11,6 @@ class Tuning:
     chains: int = 1
     chain_kilobytes: int = 204
     chain_flight_kilobytes: int = 32
-    chain_next_megabytes: int = 0
-    chain_once: int = 1
-    chain_ahead: int = 1
-    chain_weak: int = 1
-    chain_pause: int = 0
-    chain_bound: int = 768
     # Products of more
     staged_most_tokens: int = 64
     staged_warps: int = 4
@@ -26,6 +20,8 @@ class Tuning:
     # Products with `wgmma`
     wide_least_tokens: int = 48
     wide_least_expert_tokens: int = 16  # in a fair share
+    wide_least_adding_tokens: int = 48
+    wide_expert_halves: int = 1
     wide_most_tokens: int = 160
     # Matrices in host memory
     crossover_rows: int | None = None  # through one, past which it is streamed; None measures it

@@ -51,6 +51,9 @@ class HybridProducts(Products):
             return on_cpu()
         return self._either(x.rows, 1, on_cpu, lambda s: on_card(x, s.fetch(matrices), arena))
 
+    def add_in_place(self, x: Operand, matrix: Matrix, hidden: Floats) -> bool:
+        return not _any_on_host(matrix) and super().add_in_place(x, matrix, hidden)
+
     def gated(self, x: Operand, gate: Matrix, up: Matrix) -> Operand:
         on_card = super().gated
         if not _any_on_host(gate, up):
@@ -74,16 +77,24 @@ class HybridProducts(Products):
 
         return self._either(x.rows, 1, on_cpu, lambda s: on_card(x, *s.fetch([matrix])))
 
+    def expert_results(
+        self, x: Operand, picks: Picks, stacks: Sequence[Matrix], arena: Arena
+    ) -> Floats | Operand:
+        if _any_on_host(*stacks):
+            return arena.floats(x.rows, stacks[-1].rows, picks.used)
+        return super().expert_results(x, picks, stacks, arena)
+
     def experts(
-        self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, out: Floats
+        self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, out: Floats | Operand
     ) -> None:
-        operands = x, picks, gate, up, down, out
         if _any_on_host(gate, up, down):
+            assert isinstance(out, Floats)
+            operands = x, picks, gate, up, down, out
             on_cpu = partial(self._experts_on_cpu, *operands)
             streamed = partial(self._experts_streamed, *operands)
             self._either(x.rows, picks.used / gate.groups, on_cpu, streamed)
         else:
-            super().experts(*operands)
+            super().experts(x, picks, gate, up, down, out)
 
     def _experts_on_cpu(
         self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, out: Floats

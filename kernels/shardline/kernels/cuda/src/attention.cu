@@ -210,16 +210,18 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
   if (SECOND) wait_for_inputs();
 }
 
-// Joins a row's parts. blockIdx.x is the row and blockIdx.y the head; blockIdx.z picks 128 values,
-// four per lane, and the warps take turns over the parts.
-KERNEL __launch_bounds__(256) merge(Result result, Partials partials, const Step* step) {
+// Joins a row's parts. blockIdx.x is the row, and blockIdx.z picks 128 values, four per lane. Along
+// blockIdx.y, each head has so many `warps`, which take turns over the parts.
+KERNEL __launch_bounds__(256)
+    merge(Result result, Partials partials, int heads, int warps, const Step* step) {
   auto sums = (float4(*)[32])dynamic_shared();  // by warp, and then their totals
   float2* totals = (float2*)(sums + blockDim.x / 32);
   let_next_kernel_start();
-  int row = blockIdx.x, head = blockIdx.y, column = 128 * blockIdx.z + 4 * lane_id();
+  int turn = warp_id() % warps, head = (blockIdx.y * (blockDim.x / 32) + warp_id()) / warps;
+  int row = blockIdx.x, column = 128 * blockIdx.z + 4 * lane_id();
   if (row >= step->num_merged) return wait_for_inputs();
   Parts parts = step->parts[row];
-  int warps = blockDim.x / 32;
+  if (head >= heads) parts.count = 0;
   wait_for_inputs();
 
   float4 sum = {};
@@ -230,16 +232,17 @@ KERNEL __launch_bounds__(256) merge(Result result, Partials partials, const Step
     sum = sum * own + other_sum * its, total = total * own + other.y * its, largest = top;
   };
 #pragma unroll 4
-  for (int i = warp_id(); i < parts.count; i += warps) {
-    i64 part = (i64)(parts.first + i) * gridDim.y + head;
+  for (int i = turn; i < parts.count; i += warps) {
+    i64 part = (i64)(parts.first + i) * heads + head;
     const float* values = partials.sums + part * VALUE_WIDTH + min(column, VALUE_WIDTH - 4);
     join(*(const float4*)values, partials.totals[part]);
   }
   sums[warp_id()][lane_id()] = sum;
   if (lane_id() == 0) totals[warp_id()] = make_float2(largest, total);
   __syncthreads();
-  if (warp_id() > 0 || column >= VALUE_WIDTH) return;
-  for (int w = 1; w < min(warps, parts.count); w++) join(sums[w][lane_id()], totals[w]);
+  if (turn > 0 || column >= VALUE_WIDTH || head >= heads) return;
+  for (int w = 1; w < min(warps, parts.count); w++)
+    join(sums[warp_id() + w][lane_id()], totals[warp_id() + w]);
   sum = sum * (1 / result.whole(total, largest, head));
   column += head * VALUE_WIDTH;
   if (result.gate.data) {

@@ -8,11 +8,12 @@
 #include "chain_results.cuh"
 #include "chain_weights.cuh"
 
+// `format` has a bit for each. A number would become a table of jumps, which is slower.
 template <class First, class... Rest>
 INLINE void multiply_slab(float (&sums)[4], u32 format, const u8* chunk, int slab,
                           const uint4 (&x)[4]) {
   if constexpr (sizeof...(Rest) > 0)
-    if (format > 0) return multiply_slab<Rest...>(sums, format - 1, chunk, slab, x);
+    if (!(format & 1)) return multiply_slab<Rest...>(sums, format >> 1, chunk, slab, x);
   Slab<First> own;
   UNROLL for (int i = 0; i < 4; i++) {
     if (i == 0 || First::WORDS > 6)  // registers have no room for all of such a slab
@@ -48,68 +49,56 @@ INLINE void route_rows(Shared& shared) {
   } else {
     signal(ROWS_ROUTED, 32 * FIRST_WRITER);
   }
-  meet(EXPERTS_LISTED, 32 * (FIRST_WRITER + writers(shared.chain)));
 }
 
 // A slab of x. Lane 4g + t has unit t of row g.
-struct Activations {
-  uint4 eights[4];
-
-  INLINE void ask(const uint4* from, bool wanted, bool is_mail) {
-    UNROLL for (int i = 0; i < 4; i++)
-      eights[i] = {};
-    UNROLL for (int i = 0; i < 4; i++)
-      if (wanted) eights[i] = WEAK || !is_mail ? load_global(from + 4 * i) : load_latest(from + 4 * i);
-  }
-
+INLINE void read_slab(uint4 (&x)[4], const uint4* from, bool wanted, bool is_mail) {
+  UNROLL for (int i = 0; i < 4; i++)
+    x[i] = {};
+  UNROLL for (int i = 0; i < 4; i++)
+    if (wanted) x[i] = load_global(from + 4 * i);
+  if (!is_mail || !__any_sync(ALL_LANES, is_missing(x))) return;
   // Many requests for the same lines hold up everything else. So only the first row waits, and the
   // others have theirs by then, or nearly.
-  INLINE void await(const uint4* from) {
-    if (!__any_sync(ALL_LANES, is_missing(eights))) return;
 #pragma unroll 1
-    for (int turn = 0; turn < 2; turn++) {
-      if (turn || lane_id() < 4) receive(eights, [&](int i) { return from + 4 * i; });
-      __syncwarp();
-    }
+  for (int turn = 0; turn < 2; turn++) {
+    if (turn || lane_id() < 4) receive(x, [&](int i) { return from + 4 * i; });
+    __syncwarp();
   }
-};
+}
 
 INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
-  if (has_layout(p, EACH_EXPERT)) route_rows(shared);
+  if (EXPERTS > 1 && (int)p.routes) wait_for_inputs(), route_rows(shared);
+  if (has_layout(p, EACH_EXPERT)) await_experts(shared.chain);
   Share share(p, shared.chosen);
   int warp = uniform_warp_id(), row = lane_id() / 4;
   int units = has_layout(p, ALL_EXPERTS) ? 8 * share.length * share.groups : p.units;
   int own_units = row < (int)shared.chain.rows ? units - 4 * warp - lane_id() % 4 : 0;
   const uint4* own_x = (const uint4*)(p.x + row * p.x_stride) + 16 * warp + lane_id() % 4;
-  bool is_mail = (int)p.x_is_mail;
+  bool is_mail = (int)p.x_is_mail, by_head = has_layout(p, BY_HEAD), has_x = false;
+  uint4 x[4];
   if (&p == shared.chain.phases) wait_for_inputs();
 #pragma unroll 1
   for (int tile = share.first; tile < share.end; tile += Share::STRIDE) {
     const uint4* from = own_x;
-    if (has_layout(p, BY_HEAD)) from += tile / (u32)p.matrices->row_tiles * ((units + 3) / 4 * 16);
+    if (by_head) from += tile / (u32)p.matrices->row_tiles * ((units + 3) / 4 * 16);
     bool both = tile + share.apart < share.end;
     float sums[2][4] = {};
-    Activations coming;
-    coming.ask(from, own_units > 0, is_mail);
 #pragma unroll 1
-    for (int done = 0; done < units; done += 4 * WARPS) {
-      Activations x = coming;
-      if (is_mail) x.await(from);
-      from += 16 * WARPS;
-      if (AHEAD) coming.ask(from, done + 4 * WARPS < own_units, is_mail);
+    for (int done = 0; done < units; done += 4 * WARPS, from += 16 * WARPS) {
+      if (!has_x) read_slab(x, from, done < own_units, is_mail);
       UNROLL for (int t = 0; t < 2; t++) {
         if (t && !both) break;
         u32 slot = chunk % SLOTS;
         shared.full[slot].wait(parity_of(chunk++));
         uint2 own = shared.chunks[slot];
         if (done + 4 * warp < units)
-          multiply_slab<FORMATS>(sums[t], own.y, shared.ring() + own.x, warp, x.eights);
+          multiply_slab<FORMATS>(sums[t], own.y, shared.ring() + own.x, warp, x);
         __syncwarp();
         if (lane_id() == 0) shared.empty[slot].arrive();
       }
-      if (!AHEAD) coming.ask(from, done + 4 * WARPS < own_units, is_mail);
     }
-    if (!WEAK) is_mail &= has_layout(p, BY_HEAD);  // or else the next tiles have the same x
+    has_x = units <= 4 * WARPS && !by_head;
     shared.taken.wait(~items++ % 2);
     UNROLL for (int i = 0; i < 2; i++) {
       shared.sums[warp][sum_place(lane_id() % 4 * 2 + i, row)] =
@@ -120,8 +109,8 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
   }
 }
 
-// The bounds leave registers for the small kernels that run before and after.
-KERNEL __launch_bounds__(BOUND, 1) chain(const __grid_constant__ Chain arguments) {
+// Bounds above THREADS leave registers for the small kernels that run before and after.
+KERNEL __launch_bounds__(768, 1) chain(const __grid_constant__ Chain arguments) {
   Shared& shared = *(Shared*)dynamic_shared();
   let_next_kernel_start();
   int count = arguments.count, warp = uniform_warp_id();
@@ -149,7 +138,6 @@ KERNEL __launch_bounds__(BOUND, 1) chain(const __grid_constant__ Chain arguments
     Loader loader(shared);
 #pragma unroll 1
     for (; phase < end; phase++) loader.run(*phase);
-    loader.end();
   } else if (warp < FIRST_WRITER + writers(shared.chain)) {
     wait_for_inputs();
     Writer writer(shared);

@@ -22,25 +22,26 @@ struct Matrix {
   const u8* tiles;
   i64 row_tiles;  // per group
   i64 end_tile;   // among those of the phase
-  i64 format, tile_bytes;
-  const float* bias;  // [group][row]
+  i64 format;     // which of FORMATS
 };
 
 // One product. Its row tiles count through its matrices, or if `gated` take turns between the two.
-// Its results go to `floats`, to `halves`, or with `gain` to both.
 struct Phase {
   const u16* x;
   i64 x_stride, x_is_mail;
   i64 x_is_unfinished;  // as the halves of a phase with `gain` are
   i64 units, layout, row_tiles, gated, activation;
+  i64 routes;  // before it multiplies
   __align__(8) float scale;
-  __align__(8) float halves_scale;
-  float* floats;
-  u16* halves;
-  i64 floats_stride, halves_stride;
-  i64 adds;  // to `floats`
+  const float* biases[2];  // [group][row]
   Floats gate;
-  // For the norm of the sums. Their mean square is not known yet, so the last norm's stands in.
+  float* floats;
+  i64 floats_stride, adds;
+  // The first `halves_width` results, of which each `halves_head`, unless 0, starts `halves_step` on.
+  u16* halves;
+  i64 halves_stride, halves_width, halves_head, halves_step;
+  __align__(8) float halves_scale;
+  // For their norm. Their mean square is not known yet, so one that `adds` goes by its last norm's.
   const float* gain;
   float* squares;  // mail: [row][block]
   __align__(8) float epsilon;
@@ -61,12 +62,10 @@ struct State {
 };
 
 struct Chain {
-  i64 count, rows, hidden;
+  i64 count, rows;
   State* state;
   uint4* next_mail;  // for the next chain
   i64 next_mail_bytes;
-  const u8* next_weights;
-  i64 next_weights_bytes;
   Routing routing;
   Phase phases[MOST_PHASES];
 };
@@ -84,7 +83,7 @@ struct __align__(128) Shared {
   float4 sums[WARPS][8 * MOST_ROWS];  // two columns of both row tiles, by `sum_place`
   Barrier full[SLOTS], empty[SLOTS], summed, taken;
   u32 starts[SLOTS];    // counted through every turn of the ring
-  uint2 chunks[SLOTS];  // its place in the ring, and its format
+  uint2 chunks[SLOTS];  // its place in the ring, and the bit of its format
   Chain chain;
   Chosen chosen;
 
@@ -94,9 +93,17 @@ struct __align__(128) Shared {
 constexpr u32 RING_BYTES = (SHARED_BYTES - sizeof(Shared)) / 128 * 128;
 constexpr int ROWS_ROUTED = 1, EXPERTS_LISTED = 2;  // named barriers
 
+template <class... Formats>
+INLINE u32 tile_bytes_of(u32 format) {
+  u32 bytes = 0, number = 0;
+  return ((bytes = number++ == format ? Formats::TILE : bytes), ...);
+}
+
 INLINE u32 parity_of(u32 chunk) { return chunk / SLOTS % 2; }
 
 INLINE int writers(const Chain& chain) { return ((int)chain.rows + 3) / 4; }
+INLINE int threads_at_work(const Chain& chain) { return 32 * (FIRST_WRITER + writers(chain)); }
+INLINE void await_experts(const Chain& chain) { meet(EXPERTS_LISTED, threads_at_work(chain)); }
 // In this order, neither the warps that multiply nor those that write meet in a bank.
 INLINE int sum_place(int row, int pair) { return 8 * row + (pair ^ row & 6); }
 
@@ -139,7 +146,7 @@ INLINE void receive(T (&values)[N], Place place) {
     UNROLL for (int i = 0; i < N; i++)
       if (is_missing(values[i])) values[i] = load_latest(place(i));
     if (!is_missing(values)) return;
-    pause<PAUSE>();
+    pause();
   }
 }
 

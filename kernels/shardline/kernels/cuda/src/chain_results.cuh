@@ -10,7 +10,7 @@ constexpr int SQUARE_FOURS = (BLOCKS + 3) / 4;  // in a row of `Phase::squares`
 class Writer {
   // What a row tile's results need besides its sums. It is asked for while those are made.
   struct Tile {
-    int column;
+    int column, halves_column;  // the second is -1 for none
     float2 bias, stream, gain;
   };
 
@@ -29,14 +29,16 @@ class Writer {
     const uint4* own = (const uint4*)unfinished->squares + row * SQUARE_FOURS + pair;
     UNROLL for (int i = 0; 8 * i < SQUARE_FOURS; i++)
       parts[i] = make_uint4(has_row && 8 * i + pair < SQUARE_FOURS ? NO_MAIL : 0, 0, 0, 0);
-    float epsilon = unfinished->epsilon, share = __fdividef(1.f, (int)chain.hidden), sum = 0;
-    correction = __fdividef(NORM_HEADROOM, unit), unfinished = nullptr;
+    float epsilon = unfinished->epsilon, share = __fdividef(1.f, (int)unfinished->halves_width), sum = 0;
+    bool of_stream = (int)unfinished->adds;
+    correction = __fdividef(NORM_HEADROOM, of_stream ? unit : 1), unfinished = nullptr;
     receive(parts, [&](int i) { return own + 8 * i; });
     UNROLL for (int i = 0; 8 * i < SQUARE_FOURS; i++) {
       sum += __uint_as_float(parts[i].x) + __uint_as_float(parts[i].y) +
              (__uint_as_float(parts[i].z) + __uint_as_float(parts[i].w));
     }
-    unit = rsqrtf(warp_reduce<8>(sum, Sum()) * share + epsilon), correction *= unit;
+    float found = rsqrtf(warp_reduce<8>(sum, Sum()) * share + epsilon);
+    correction *= found, unit = of_stream ? found : unit;
     if (blockIdx.x == 0 && pair == 0)
       chain.state->units[row] = unit, chain.state->corrections[row] = correction;
   }
@@ -58,15 +60,15 @@ class Writer {
     return warp_reduce<8>(weight, Sum());
   }
 
-  INLINE float2 bias(const Phase& p, const Matrix& matrix, int column) const {
-    if (!BIASED || !matrix.bias) return {};
-    const float2* own = (const float2*)(matrix.bias + column);
+  INLINE float2 bias(const Phase& p, const float* biases, int column) const {
+    if (!BIASED || !biases) return {};
+    const float2* own = (const float2*)(biases + column);
     if (!has_layout(p, ALL_EXPERTS)) return *own;
     float2 sum = {};
 #pragma unroll 4
     for (int c = 0; c < (int)chain.routing.router.used; c++) {
       Choice choice = chosen.choices[row][c];
-      float2 bias = own[8 * choice.expert * (int)matrix.row_tiles];
+      float2 bias = own[8 * choice.expert * (int)p.row_tiles];
       sum.x += bias.x * choice.weight, sum.y += bias.y * choice.weight;
     }
     return sum;
@@ -87,12 +89,13 @@ class Writer {
   INLINE Writer(Shared& shared) : shared(shared), chain(shared.chain), chosen(shared.chosen) {}
 
   INLINE void run(const Phase& p) {
-    if (has_layout(p, EACH_EXPERT)) finish_norm(), meet(EXPERTS_LISTED, 32 * (FIRST_WRITER + writers(chain)));
+    if (has_layout(p, EACH_EXPERT)) finish_norm(), await_experts(chain);
     Share share(p, chosen);
     float* floats = p.floats && has_row ? p.floats + row * p.floats_stride : nullptr;
-    Operand halves = {p.halves && has_row ? p.halves + row * p.halves_stride : nullptr};
+    Operand halves = {p.halves + row * p.halves_stride};
     const float* gain = p.gain;
-    int activation = p.activation;
+    int activation = p.activation, halves_width = p.halves_width;
+    u32 head = p.halves_head;
     bool gated = (int)p.gated, adds = (int)p.adds && has_row, corrects = (int)p.x_is_unfinished;
     float weight = row_weight(p), scale = p.scale, squares = 0;
 
@@ -100,26 +103,29 @@ class Writer {
     for (int first = share.first; first < share.end; first += Share::STRIDE) {
       int count = first + share.apart < share.end ? 2 : 1, bias_shift = 0;
       float halves_factor = p.halves_scale;
-      Tile tiles[2] = {{16 * first + 2 * pair}, {16 * (first + share.apart) + 2 * pair}};
-      if (gated) tiles[0].column = tiles[1].column = 8 * first + 2 * pair;
-      if (has_layout(p, EACH_EXPERT)) {
-        u32 width = 8 * (u32)p.row_tiles, padded = (width + 255) / 256 * 256, listed = 8 * first / width;
-        int expert = chosen.experts[listed], column = tiles[0].column - listed * width;
-        tiles[0].column = tiles[1].column = listed * padded + column;
-        bias_shift = expert * width - listed * padded;
-        halves_factor *= expert_weight(expert);
-#pragma unroll 1
-        for (int spare = column + width; has_row && column < 16 && spare < padded; spare += 16)
-          send((u32*)halves.at(0, listed * padded + spare), 0u);
-      }
+      Tile tiles[2] = {};
       UNROLL for (int t = 0; t < 2; t++) {
         Tile& tile = tiles[t];
-        if (t < count) tile.bias = bias(p, p.matrices[t && gated], tile.column + bias_shift);
+        tile.column = (gated ? 8 * first : 16 * (first + t * share.apart)) + 2 * pair;
+        tile.halves_column = t < count && has_row && tile.column < halves_width ? tile.column : -1;
+        if (head && !(t && gated)) {
+          u32 number = tile.column / head, column = tile.column - number * head, step = p.halves_step;
+          if (tile.halves_column >= 0) tile.halves_column = number * step + column;
+          if (has_layout(p, EACH_EXPERT)) {
+            int expert = chosen.experts[number];
+            bias_shift = (expert - number) * head, halves_factor *= expert_weight(expert);
+#pragma unroll 1
+            for (u32 spare = column + head; has_row && column < 16 && spare < step; spare += 16)
+              send((u32*)halves.at(0, number * step + spare), 0u);
+          }
+        }
+        if (t < count) tile.bias = bias(p, p.biases[t && gated], tile.column + bias_shift);
         if (t < count && adds) tile.stream = *(const float2*)(floats + tile.column);
-        tile.gain = t < count && gain ? *(const float2*)(gain + tile.column) : make_float2(1, 1);
+        bool has_gain = gain && tile.halves_column >= 0;
+        tile.gain = has_gain ? *(const float2*)(gain + tile.column) : make_float2(1, 1);
       }
       finish_norm();
-      if (gain) halves_factor = unit * (1 / NORM_HEADROOM);
+      if (gain) halves_factor = (adds ? unit : 1) * (1 / NORM_HEADROOM);
 
       float4 sums = gather() * (corrects ? scale * correction : scale);
       float2 values[2] = {{sums.x + tiles[0].bias.x, sums.y + tiles[0].bias.y},
@@ -130,9 +136,9 @@ class Writer {
         if (t == count) break;
         float x = values[t].x * weight + tile.stream.x, y = values[t].y * weight + tile.stream.y;
         u32 two = to_half2(x * halves_factor * tile.gain.x, y * halves_factor * tile.gain.y);
-        if (halves.data) send((u32*)halves.at(0, tile.column), two);
+        if (tile.halves_column >= 0)
+          send((u32*)halves.at(0, tile.halves_column), two), squares += x * x + y * y;
         if (floats) send((float2*)(floats + tile.column), make_float2(x, y));
-        squares += x * x + y * y;
       }
     }
     finish_norm();

@@ -24,8 +24,8 @@ class Loader {
 #pragma unroll 1
       for (; tile >= (u32)matrix->end_tile; matrix++) row_tile = tile - (u32)matrix->end_tile;
     }
-    u32 tile_bytes = matrix->tile_bytes;
-    return {matrix->tiles + (i64)row_tile * (share.length * tile_bytes), tile_bytes, (u32)matrix->format};
+    u32 format = matrix->format, tile_bytes = tile_bytes_of<FORMATS>(format);
+    return {matrix->tiles + (i64)row_tile * (share.length * tile_bytes), tile_bytes, format};
   }
 
   INLINE void make_room(u32 bytes) {
@@ -53,12 +53,12 @@ class Loader {
     make_room(bytes);
     __syncwarp();
     if (lane_id() == 0)
-      shared.starts[slot] = turn + head, shared.chunks[slot] = make_uint2(head, source.format);
+      shared.starts[slot] = turn + head, shared.chunks[slot] = make_uint2(head, 1 << source.format);
     u8* target = shared.ring() + head + lane_id() * source.tile_bytes;
     const u8* from = source.tiles + (i64)own_tile * source.tile_bytes;
     limit_flight(end);
     if (run)
-      shared.full[slot].arrive_with<ONCE>(target, from, run * source.tile_bytes);
+      shared.full[slot].arrive_with<true>(target, from, run * source.tile_bytes);
     else if (lane_id() < CHUNK_TILES)
       shared.full[slot].arrive();
     issued++, head += bytes;
@@ -77,7 +77,7 @@ class Loader {
     }
     if (lane_id() == 0) chosen.count = count;
     __syncwarp();
-    signal(EXPERTS_LISTED, 32 * (FIRST_WRITER + writers(shared.chain)));
+    signal(EXPERTS_LISTED, threads_at_work(shared.chain));
   }
 
  public:
@@ -95,8 +95,8 @@ class Loader {
       int count = tile + share.apart < share.end ? 2 : 1;
       Source own = find(p, share, tile), other = own;
       if (count == 2) other = find(p, share, tile + share.apart);
-      if (p.gain) prefetch<64>((const u8*)(p.gain + 16 * tile));
-      if (p.gain && count == 2) prefetch<64>((const u8*)(p.gain + 16 * (tile + share.apart)));
+      UNROLL for (int t = 0, column = 16 * tile; t < 2; t++, column += 16 * share.apart)
+        if (p.gain && column < (int)p.halves_width) prefetch<64>((const u8*)(p.gain + column));
 #pragma unroll 1
       for (u32 done = 0; done < length; done += CHUNK_TILES) {
         u32 tiles = min(length - done, (u32)CHUNK_TILES), own_tile = done, run = lane_id() ? 0 : tiles;
@@ -113,13 +113,5 @@ class Loader {
         }
       }
     }
-  }
-
-  // Memory has little else to do until the next chain starts.
-  INLINE void end() {
-    u32 bytes = (u32)shared.chain.next_weights_bytes / BLOCKS / 16 * 16;
-    if (!bytes) return;
-    limit_flight(turn + head + FLIGHT_BYTES);
-    if (lane_id() == 0) prefetch_range(shared.chain.next_weights + blockIdx.x * bytes, bytes);
   }
 };

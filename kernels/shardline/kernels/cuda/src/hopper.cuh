@@ -84,13 +84,11 @@ INLINE void send(float2* p, float2 v) {
   asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(p), "f"(v.x), "f"(v.y) : "memory");
 }
 
-template <int NANOSECONDS>
-INLINE void pause() {
-  if (NANOSECONDS) asm volatile("nanosleep.u32 %0;" ::"n"(NANOSECONDS));
-}
+// Between two looks at such a word. The trip to L2 is long enough.
+INLINE void pause() {}
 
-INLINE void prefetch_range(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+INLINE void add_to(float2* p, float2 v) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(p), "f"(v.x), "f"(v.y) : "memory");
 }
 
 // Between ordinary writes to shared memory, and the tensor cores' or the copy engine's use of it.

@@ -180,7 +180,7 @@ KERNEL __launch_bounds__(32 * WARPS, 1)
   bool spare = own_tile >= segment.row_tiles;
   i64 tile = tokens.group * segment.row_tiles + (spare ? 0 : own_tile);
 
-  Biases biases(tables, tile, scale);
+  Biases biases(tables, tile);
   Sums sums = {};
   with_formats<FORMATS>(segment.format, [&](auto a, auto b) {
     const u8* second = GATED ? segments.of[1].tiles : segment.tiles;

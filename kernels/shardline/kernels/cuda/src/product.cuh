@@ -4,6 +4,9 @@
 // tiles: 32 adjacent rows, or when GATED the same 16 rows of the gate and of the up matrix.
 #pragma once
 #include "formats.cuh"
+#if ADDS
+#include "hopper.cuh"
+#endif
 
 constexpr int EIGHTS = TOKENS / 8;
 constexpr int MAX_SEGMENTS = 4;
@@ -96,6 +99,7 @@ INLINE float weight_of(const Arguments& a, int row) {
 // If BIASED: [group][row], for each of a warp's two row tiles.
 struct BiasTables {
   const float2* of[2];
+  __align__(8) float factor;  // to the units of the sums
 };
 
 // A lane's biases, in the units of its sums. Only experts have them, and those are never split.
@@ -103,10 +107,10 @@ struct Biases {
   float2 of[2];
 
   // `tile` counts through all groups.
-  INLINE Biases(const BiasTables& tables, i64 tile, float scale) {
+  INLINE Biases(const BiasTables& tables, i64 tile) {
     UNROLL for (int t = 0; BIASED && t < 2; t++) {
       of[t] = __ldg(tables.of[t] + 8 * (tile + (GATED ? 0 : t)) + lane_id() / 4);
-      if (!GATED) of[t].x *= __fdividef(1.f, scale), of[t].y *= __fdividef(1.f, scale);
+      if (!GATED) of[t].x *= tables.factor, of[t].y *= tables.factor;
     }
   }
 };
@@ -122,11 +126,16 @@ INLINE void store_token(const Sums& sums, const Biases& biases, int n, const Arg
       return (GATED ? activate(ACTIVATION, sum(0), sum(1)) : sum(t)) * factor;
     };
     int column = first_column + 16 * t + lane_id() / 4 * 2;
+    float2* floats = (float2*)((float*)a.out + part * a.part_stride + row * a.out_stride + column);
+    u16* halves = ROUTED && !GATED ? (u16*)a.out + row * a.out_stride + column
+                                   : Operand{(u16*)a.out, a.out_stride, a.x.wide}.at(row, column);
+#if ADDS  // Each sum has one addend, so their order is fixed.
+    add_to(floats, make_float2(value(0), value(1)));
+#else
     if (HALVES)
-      *(u32*)Operand{(u16*)a.out, a.out_stride, a.x.wide}.at(row, column) =
-          to_half2(value(0), value(1));
+      *(u32*)halves = to_half2(value(0), value(1));
     else
-      *(float2*)((float*)a.out + part * a.part_stride + row * a.out_stride + column) =
-          make_float2(value(0), value(1));
+      *floats = make_float2(value(0), value(1));
+#endif
   }
 }

@@ -20,7 +20,7 @@ KERNEL __launch_bounds__(1024)
   for (int e = threadIdx.x; e < 32 * PER_LANE; e += blockDim.x) counts[e] = 0;
   wait_for_inputs();
   auto add_logits = [&](float (&scores)[PER_LANE]) {
-#pragma unroll 4
+#pragma unroll 8
     for (int part = 0; part < (int)logits.parts; part++) {
       const float* own = logits.data + part * logits.part_stride + row * logits.stride;
       UNROLL for (int i = 0; i < PER_LANE; i++)
@@ -28,8 +28,8 @@ KERNEL __launch_bounds__(1024)
     }
   };
   Choice own = row < rows ? choose(router, logits.bias, scale, add_logits, [](int) {}) : Choice{};
-  if (int pair = lane_id() * choices.rows + row; row < rows && lane_id() < router.used)
-    choices.experts[pair] = own.expert, choices.weights[pair] = own.weight;
+  if (int pair = lane_id() * choices.rows + row; row < choices.rows && lane_id() < router.used)
+    choices.experts[pair] = row < rows ? own.expert : -1, choices.weights[pair] = own.weight;
   if (choices.rows == 1) {  // one row's experts all differ, so there is nothing to sort
     if (int pair = threadIdx.x; pair < router.used)
       pairs[pair] = pair, tiles[pair] = {own.expert, pair, 1};
@@ -38,16 +38,14 @@ KERNEL __launch_bounds__(1024)
   if (!is_last_block(arrived)) return;
 
   auto for_each_pair = [&](auto visit) {
-    constexpr int AT_ONCE = 8;  // loads in flight
-    int count = rows * (int)router.used;
+    constexpr int AT_ONCE = 16;  // loads in flight
+    int count = choices.rows * router.used;
     for (int base = threadIdx.x; base < count; base += AT_ONCE * blockDim.x) {
-      int own_pairs[AT_ONCE], experts[AT_ONCE];
-      UNROLL for (int n = 0, i = base; n < AT_ONCE; n++, i += blockDim.x) {
-        own_pairs[n] = i / rows * (int)choices.rows + i % rows;
-        experts[n] = i < count ? __ldcg(choices.experts + own_pairs[n]) : -1;
-      }
+      int experts[AT_ONCE];
+      UNROLL for (int n = 0, pair = base; n < AT_ONCE; n++, pair += blockDim.x)
+        experts[n] = pair < count ? __ldcg(choices.experts + pair) : -1;
       UNROLL for (int n = 0; n < AT_ONCE; n++)
-        if (experts[n] >= 0) visit(own_pairs[n], experts[n]);
+        if (experts[n] >= 0) visit(base + n * blockDim.x, experts[n]);
     }
   };
   for_each_pair([&](int, int expert) { atomicAdd(counts + expert, 1); });

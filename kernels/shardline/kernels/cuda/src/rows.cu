@@ -5,11 +5,24 @@
 // A product that has yet to be added to the residual stream. Either `data` may be null.
 struct Addend {
   Floats value, gate;
+  __align__(8) float halves_scale;  // unless 0, `value` is made of halves that are so much smaller
 };
+
+INLINE float4 sum_of_halves(const Floats& parts, int row, int column) {
+  const u16* own = (const u16*)parts.data + row * parts.stride + column;
+  float4 sum = {};
+#pragma unroll 8
+  for (int i = 0; i < (int)parts.parts; i++) {
+    uint2 v = *(const uint2*)(own + i * parts.part_stride);
+    sum = sum + make_float4(to_float(v.x), to_float(v.x >> 16), to_float(v.y), to_float(v.y >> 16));
+  }
+  return sum;
+}
 
 template <int AT_ONCE>
 INLINE float4 add(float4 x, const Addend& addend, int row, int column) {
   if (!addend.value.data) return x;
+  if (addend.halves_scale) return x + sum_of_halves(addend.value, row, column) * addend.halves_scale;
   float4 value = addend.value.four_at<AT_ONCE>(row, column);
   return x + (addend.gate.data ? value * sigmoid(addend.gate.at(row, 0)) : value);
 }

@@ -135,7 +135,7 @@ INLINE void consume(Shared& shared, Cursor<STAGES>& at, const Arguments& a, cons
 
   int tile = item.row_tile(consumer_warp());
   if (tile >= item.segment.row_tiles) return;
-  Biases biases(tables, tokens.group * item.segment.row_tiles + tile, scale);
+  Biases biases(tables, tokens.group * item.segment.row_tiles + tile);
   if (!ROUTED) tile += tokens.group * item.segment.row_tiles;
   float factors[TOKENS / 32];
   UNROLL for (int i = 0; i < TOKENS / 32; i++)
