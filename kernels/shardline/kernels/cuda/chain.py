@@ -77,10 +77,13 @@ class Chain:
         return fits and phases[0].x.rows == self.rows and not (phases[0].routing and self.routing)
 
     def add(self, phase: Phase) -> None:
-        """A shared expert goes before the routed ones, whose weights are then on their way."""
-        experts = self.phases[-2:]
-        passes = experts and experts[0].routing and not any(map(phase.reads, experts))
-        self.phases.insert(len(self.phases) - 2 if passes else len(self.phases), phase)
+        """Each half of a shared expert goes before that of the routed ones, and so fills a wait."""
+        place = len(self.phases)
+        if place and self.phases[-1].layout is Layout.ALL_EXPERTS:
+            layouts = [each.layout for each in self.phases]
+            early = layouts.index(Layout.EACH_EXPERT if phase.gated else Layout.ALL_EXPERTS)
+            place = place if any(map(phase.reads, self.phases[early:])) else early
+        self.phases.insert(place, phase)
 
     def may_narrow(self, x: Floats) -> bool:
         """Whether the last phase has made `x`, and can write it as halves too."""

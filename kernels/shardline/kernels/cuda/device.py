@@ -154,6 +154,8 @@ class Device:
         CuPy cannot capture cuBLAS."""
         launches = [call for call in calls if isinstance(call, Launch)]
         self.load(launch.module for launch in launches)
+        if graph and self.target.warpgroups:
+            self._divide_memory(launches)
         # A kernel that starts early reads its weights, and prefetched ones may not be there yet.
         early = not any(isinstance(call, Prefetch) for call in calls)
         steps = [self._step(call, early) for call in calls]
@@ -169,6 +171,14 @@ class Device:
         captured = self.stream.end_capture()
         captured.upload(self.stream)
         return partial(captured.launch, self.stream)
+
+    def _divide_memory(self, launches: Sequence[Launch]) -> None:
+        """Kernels that divide a multiprocessor's memory differently cannot run side by side. So
+        all get the most shared memory, unless one needs L1. A graph keeps what it was made with."""
+        percent = -1 if any(launch.needs_cache for launch in launches) else 100
+        name = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        for launch in {(each.module, each.kernel): each for each in launches}.values():
+            _check(launch, *driver.cuFuncSetAttribute(self._function(launch), name, percent))
 
     def _step(self, call: Call, early: bool) -> Callable[[], None]:
         match call:
@@ -221,10 +231,6 @@ class Device:
                 launch,
                 *driver.cuFuncSetAttribute(function, most, self.target.shared_bytes - static),
             )
-            if self.target.warpgroups:
-                # Kernels that divide a multiprocessor's memory differently cannot run side by side.
-                share = names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-                _check(launch, *driver.cuFuncSetAttribute(function, share, 100))
             self._functions[key] = function
         return self._functions[key]
 

@@ -35,6 +35,7 @@ class Launch:
     threads: int
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
+    needs_cache: bool = False  # in L1, which has what shared memory leaves
 
 
 @dataclass(frozen=True)

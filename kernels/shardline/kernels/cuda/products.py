@@ -281,7 +281,7 @@ class Products:
         )
         shape = (grid.tiles, sum(grid.blocks), grid.splits), 32 * grid.warps
         size = self._shared_bytes(grid) if staged else 0
-        self._recorder.launch(module, "product", *shape, *arguments, biases, shared_bytes=size)
+        self._recorder.launch(module, "product", *shape, *arguments, biases, shared_bytes=size, needs_cache=True)
 
     def _launch_wide(
         self,

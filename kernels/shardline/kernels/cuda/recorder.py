@@ -33,8 +33,10 @@ class Recorder:
         threads: int,
         *arguments: Argument,
         shared_bytes: int = 0,
+        needs_cache: bool = False,
     ) -> None:
-        self.calls.append(Launch(module, kernel, grid, threads, arguments, shared_bytes))
+        shape = grid, threads, arguments, shared_bytes, needs_cache
+        self.calls.append(Launch(module, kernel, *shape))
 
     def by_fours(self, kernel: str, x: Floats | Operand, *arguments: Argument) -> None:
         """Launch a kernel of `rows.cu` that has a thread per four values of `x`."""

@@ -10,6 +10,7 @@ class Tuning:
     # The same as chains
     chains: int = 1
     chain_kilobytes: int = 204
+    chain_expert_flight_kilobytes: int = 48
     chain_flight_kilobytes: int = 32
     # Products of more
     staged_most_tokens: int = 64

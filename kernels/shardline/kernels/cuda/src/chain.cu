@@ -39,7 +39,7 @@ INLINE void route_rows(Shared& shared) {
       UNROLL for (int i = 0; i < PER_LANE; i++)
         scores[i] += own[i];
     }, [&](int expert) {
-      if (made) atomicOr(chosen.taken + expert / 32, 1u << expert % 32);
+      if (made) atomicOr(chosen.takers + expert, 1u << row);
       signal(ROWS_ROUTED, 32 * FIRST_WRITER);
     });
     u32 size = __float_as_uint(made ? fmaxf(fabsf(choice.weight), 1e-20f) : 0.f);
@@ -57,12 +57,12 @@ INLINE void read_slab(uint4 (&x)[4], const uint4* from, bool wanted, bool is_mai
     x[i] = {};
   UNROLL for (int i = 0; i < 4; i++)
     if (wanted) x[i] = load_global(from + 4 * i);
-  if (!is_mail || !__any_sync(ALL_LANES, is_missing(x))) return;
-  // Many requests for the same lines hold up everything else. So only the first row waits, and the
+  u32 waiting = is_mail ? __ballot_sync(ALL_LANES, is_missing(x)) : 0;
+  // Many requests for the same lines hold up everything else. So only one row waits, and the
   // others have theirs by then, or nearly.
 #pragma unroll 1
-  for (int turn = 0; turn < 2; turn++) {
-    if (turn || lane_id() < 4) receive(x, [&](int i) { return from + 4 * i; });
+  for (int turn = 0; waiting && turn < 2; turn++) {
+    if (turn || lane_id() / 4 == (__ffs(waiting) - 1) / 4) receive(x, [&](int i) { return from + 4 * i; });
     __syncwarp();
   }
 }
@@ -72,7 +72,9 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
   if (has_layout(p, EACH_EXPERT)) await_experts(shared.chain);
   Share share(p, shared.chosen);
   int warp = uniform_warp_id(), row = lane_id() / 4;
-  int units = has_layout(p, ALL_EXPERTS) ? 8 * share.length * share.groups : p.units;
+  bool all_experts = has_layout(p, ALL_EXPERTS);
+  float expert_share = __fdividef(1.f, share.length);  // of a tile
+  int units = all_experts ? 8 * share.length * share.groups : p.units;
   int own_units = row < (int)shared.chain.rows ? units - 4 * warp - lane_id() % 4 : 0;
   const uint4* own_x = (const uint4*)(p.x + row * p.x_stride) + 16 * warp + lane_id() % 4;
   bool is_mail = (int)p.x_is_mail, by_head = has_layout(p, BY_HEAD), has_x = false;
@@ -86,7 +88,10 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
     float sums[2][4] = {};
 #pragma unroll 1
     for (int done = 0; done < units; done += 4 * WARPS, from += 16 * WARPS) {
-      if (!has_x) read_slab(x, from, done < own_units, is_mail);
+      bool wanted = done < own_units;
+      if (all_experts && wanted)  // most rows have not chosen it
+        wanted = shared.chosen.masks[(int)((done / 8 + warp / 2 + 0.5f) * expert_share)] >> row & 1;
+      if (!has_x) read_slab(x, from, wanted, is_mail);
       UNROLL for (int t = 0; t < 2; t++) {
         if (t && !both) break;
         u32 slot = chunk % SLOTS;

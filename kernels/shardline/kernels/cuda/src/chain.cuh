@@ -71,8 +71,9 @@ struct Chain {
 };
 
 struct Chosen {
-  u32 taken[PER_LANE];  // a bit for each expert
+  u32 takers[32 * PER_LANE];  // by expert, a bit for each row
   u16 experts[MOST_ROWS * 32];
+  u8 masks[MOST_ROWS * 32];  // the takers of those
   int count;
   Choice choices[MOST_ROWS][32];  // with weights as shares of `largest`
   __align__(8) float largest[MOST_ROWS];

@@ -11,6 +11,7 @@ class Loader {
 
   Shared& shared;
   u32 issued = 0, landed = 0, freed = 0;  // chunks
+  u32 most_in_flight;                     // bytes
   u32 turn = 0, head = 0;                 // where the ring's turn began, and the place in it
 
   INLINE Source find(const Phase& p, const Share& share, u32 tile) const {
@@ -42,7 +43,7 @@ class Loader {
   INLINE void limit_flight(u32 end) {
 #pragma unroll 1
     for (landed = max(landed, freed); landed < issued; landed++) {
-      if (end - shared.starts[landed % SLOTS] <= FLIGHT_BYTES) break;
+      if (end - shared.starts[landed % SLOTS] <= most_in_flight) break;
       shared.full[landed % SLOTS].wait(parity_of(landed));
     }
   }
@@ -70,9 +71,9 @@ class Loader {
     meet(ROWS_ROUTED, 32 * FIRST_WRITER);
     int count = 0;
     UNROLL for (int i = 0; i < PER_LANE; i++) {
-      u32 taken = chosen.taken[i];
-      if (taken >> lane_id() & 1)
-        chosen.experts[count + __popc(taken & (1u << lane_id()) - 1)] = 32 * i + lane_id();
+      u32 mask = chosen.takers[32 * i + lane_id()], taken = __ballot_sync(ALL_LANES, mask);
+      int place = count + __popc(taken & (1u << lane_id()) - 1);
+      if (mask) chosen.experts[place] = 32 * i + lane_id(), chosen.masks[place] = mask;
       count += __popc(taken);
     }
     if (lane_id() == 0) chosen.count = count;
@@ -90,6 +91,7 @@ class Loader {
     Share share(p, shared.chosen);
     bool all_experts = has_layout(p, ALL_EXPERTS);
     u32 length = share.length * share.groups;
+    most_in_flight = all_experts || has_layout(p, EACH_EXPERT) ? EXPERT_FLIGHT_BYTES : FLIGHT_BYTES;
 #pragma unroll 1
     for (int tile = share.first; tile < share.end; tile += Share::STRIDE) {
       int count = tile + share.apart < share.end ? 2 : 1;

@@ -37,22 +37,21 @@ KERNEL __launch_bounds__(1024)
   }
   if (!is_last_block(arrived)) return;
 
-  auto for_each_pair = [&](auto visit) {
-    constexpr int AT_ONCE = 16;  // loads in flight
-    int count = choices.rows * router.used;
+  constexpr int AT_ONCE = 16;  // loads in flight
+  int count = choices.rows * router.used, experts[AT_ONCE];
+  auto for_each_pair = [&](bool has_experts, auto visit) {
     for (int base = threadIdx.x; base < count; base += AT_ONCE * blockDim.x) {
-      int experts[AT_ONCE];
       UNROLL for (int n = 0, pair = base; n < AT_ONCE; n++, pair += blockDim.x)
-        experts[n] = pair < count ? __ldcg(choices.experts + pair) : -1;
+        if (!has_experts) experts[n] = pair < count ? __ldcg(choices.experts + pair) : -1;
       UNROLL for (int n = 0; n < AT_ONCE; n++)
         if (experts[n] >= 0) visit(base + n * blockDim.x, experts[n]);
     }
   };
-  for_each_pair([&](int, int expert) { atomicAdd(counts + expert, 1); });
+  for_each_pair(false, [&](int, int expert) { atomicAdd(counts + expert, 1); });
   __syncthreads();
   if (warp_id() == 0) {
     int start = 0, tile = 0;  // running sums over the experts
-    for (int e = lane_id(); e < 32 * PER_LANE; e += 32) {
+    UNROLL for (int i = 0, e = lane_id(); i < PER_LANE; i++, e += 32) {
       int own_tiles = (counts[e] + tile_tokens - 1) / tile_tokens;
       start += warp_scan(counts[e]), tile += warp_scan(own_tiles);
       starts[e] = start - counts[e], first_tiles[e] = tile - own_tiles;
@@ -67,5 +66,6 @@ KERNEL __launch_bounds__(1024)
   for (int tile = first_tiles[32 * PER_LANE] + threadIdx.x; tile < max_tiles; tile += blockDim.x)
     tiles[tile] = {};
   __syncthreads();
-  for_each_pair([&](int pair, int expert) { pairs[atomicAdd(starts + expert, 1)] = pair; });
+  for_each_pair(count <= AT_ONCE * blockDim.x,
+                [&](int pair, int expert) { pairs[atomicAdd(starts + expert, 1)] = pair; });
 }
