@@ -7,6 +7,7 @@ from operator import mul
 from shardline.kernels.batch import Limits
 from shardline.model.drafter import DrafterSource
 from shardline.model.host import NO_SHARE, HostShare
+from shardline.model.projector import Projector
 from shardline.worker.devices.launch_queues import LaunchQueues
 from shardline.worker.devices.names import CPU
 
@@ -30,6 +31,7 @@ class StagePlan:
     on_host: str = ""
     page_bytes: int = 0  # of one page in all its layers, on the device or in the host's tier
     tier_bytes: int = 0  # of host memory, besides all the above, with that tier full
+    tower_bytes: int = 0  # for pictures: a part of `memory_bytes` and `host_bytes` together
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class ReplicaPlan:
     # first turn and larger than its keys and values.
     doubtful_snapshots: int | None = None
     speculation: Speculation = field(default_factory=Speculation)
+    projector: Projector | None = None  # whose tower the first stage runs
+    encoder: bool = False  # whether the model takes whole inputs, in one stage and with no cache
 
     @property
     def max_running(self) -> int:

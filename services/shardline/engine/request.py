@@ -5,7 +5,8 @@ from typing import Literal
 
 import msgspec
 
-Pooling = Literal["mean", "last"]
+# A vector for every token, their mean, the first, the last, or the scores of an encoder's head.
+Pooling = Literal["none", "mean", "cls", "last", "rank"]
 
 # Dividing a float32 logit by less than this could overflow, and the result is greedy anyway.
 LEAST_TEMPERATURE = 1e-6
@@ -98,6 +99,24 @@ class Constraint(msgspec.Struct, frozen=True):
     is_costly: bool = False  # to compile, so it gives way to other work
 
 
+class Picture(msgspec.Struct, frozen=True, array_like=True):
+    """What the tower sees at once. In the prompt, any valid tokens hold the places of its rows."""
+
+    start: int  # of its rows in the prompt
+    grid: tuple[int, int]  # its rows, down and across
+    size: tuple[int, int]  # its pixels, down and across
+    pixels: bytes  # RGB, line by line
+    digest: bytes  # of the size and the pixels
+
+    @property
+    def rows(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows
+
+
 class Request(msgspec.Struct, frozen=True):
     """One sequence to generate or embed. It fits the context and its ids are in the vocabulary."""
 
@@ -111,6 +130,8 @@ class Request(msgspec.Struct, frozen=True):
     pooling: Pooling | None = None  # return an embedding; max_tokens is 0
     cache_prompt: bool = True  # whether cached pages may stand in for the prompt's start
     cache_scope: bytes = b""  # requests share cached pages only within one scope
+    pictures: tuple[Picture, ...] = ()  # in order; the prompt ends with text
+    types: bytes = b""  # for an encoder, each token's segment; none means that all are 0
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -127,7 +148,7 @@ class Update(msgspec.Struct, omit_defaults=True):
     tokens: list[int] = []
     logprobs: list[TokenLogprobs] = []  # one per token, if asked for
     prompt_logprobs: list[TokenLogprobs] = []  # all at once, before or with the first token
-    embedding: list[float] | None = None  # pooled, not normalized
+    embedding: bytes | None = None  # float32, finite, not normalized; see `Pooling`
     # Once, with or before the first token: prompt tokens taken from the cache, and the wait.
     cached_tokens: int | None = None
     queue_seconds: float | None = None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from shardline.engine.plan import Speculation
+from shardline.model.projector import Projector
 from shardline.worker.devices.names import CPU
 
 
@@ -28,6 +29,7 @@ class PlacementSettings:
     threads: int | None = None  # of each stage that computes on the CPU
     launch_queues: str = "auto"
     speculation: Speculation = field(default_factory=Speculation)
+    projector: Projector | None = None
 
     check_memory: bool = True  # `--fit`
     margin_bytes: int = 1 << 30  # what automatic choices leave free on each device

@@ -297,7 +297,7 @@ class Scheduler:
                 self.end(sequence.id, "error", _NO_TOKEN_ERROR)
                 return
             rows = len(sequence.tokens) if sequence.request.pooling == "mean" else 1
-            update.embedding = (sequence.pooled / rows).tolist()
+            update.embedding = (sequence.pooled / rows).astype(np.float32).tobytes()
         self.end(sequence.id, "length")
 
     def _count(self, builder: StepBuilder, seconds: float) -> None:
