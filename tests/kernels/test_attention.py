@@ -33,13 +33,14 @@ def attention(
     magnitude=1.0,
     window=0,
     sinks=False,
+    sections=(0, 0),
 ):
     def model(ops):
         widths = [heads, kv_heads, kv_heads] + [heads] * gated
         inputs = [random_matrix(ops, n * size, SOURCE, seed=i) for i, n in enumerate(widths)]
         norm, out = random_norm(ops, SOURCE), random_matrix(ops, SOURCE, heads * size)
         head_norms = (random_norm(ops, size, 1), random_norm(ops, size, 2)) if norms else None
-        rope = random_rope(ops, pairs, adjacent, magnitude)
+        rope = replace(random_rope(ops, pairs, adjacent, magnitude), sections=sections)
         pages = ops.pages(kv_heads, size, size, False, False, window)
         sink = ops.vector(2 + 2 * normal(heads)) if sinks else None
 

@@ -50,6 +50,9 @@ class Rope:
     # Queries are multiplied by 1 + temperature * ln(1 + position // period).
     temperature: float = 0.0
     period: int = 1
+    # With `Batch.places`, pair i turns by `down` if i % 3 == 1 and i // 3 is below the first of
+    # these, by `across` if i % 3 == 2 and i // 3 is below the second, and otherwise by `time`.
+    sections: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -195,6 +198,9 @@ class Backend(Protocol):
     def look_up(self, frame: Frame, table: Matrix) -> None:
         """Set the residual stream to the tokens' rows."""
 
+    def add_features(self, frame: Frame, part: int) -> None:
+        """Add a part of `Batch.features` to its rows of the residual stream. Part 0 replaces them."""
+
     def token_rows(self, frame: Frame, table: Matrix) -> Tensor:
         """The tokens' rows, for `linear` or `gated_input`."""
 
@@ -284,6 +290,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """Causal attention, times sigmoid(gate). The result feeds products only.
 
+        With `Limits.whole_pictures`, a row sees as far ahead as its `Place` says.
         A head's sink is one more score, which has no value.
         Past a sequence's end, its last page may hold any bits.
         """

@@ -20,6 +20,7 @@ Floats = NDArray[np.float32]
 Records = NDArray[np.void]
 
 SEQUENCE = np.dtype(records.codes(records.Sequence))
+PLACE = np.dtype(records.codes(records.Place))
 OUTPUT = np.dtype(records.codes(records.Output))
 EDIT = np.dtype(records.codes(records.Edit))
 FILTER = np.dtype(records.codes(records.Filter))
@@ -47,6 +48,8 @@ class Limits:
     snapshot_pages: int = 0  # that hold a slot's state; 0 if slots have none
     host_pages: int = 0  # further pages, in host memory, which only moves may name
     drafts: int = 0  # tokens that a sequence may have to take back
+    picture_parts: int = 0  # of a picture's row, each as wide as the residual stream
+    whole_pictures: bool = False  # whether a `Place.sight` may lie past the row's own key
 
     @property
     def remembered(self) -> int:
@@ -104,6 +107,10 @@ class Batch:
     # order, before anything else.
     moves: Ints = field(default_factory=_empty(np.int32, 2))
     moved: Ints = field(default_factory=_empty(np.int32))
+    places: Records = field(default_factory=_empty(PLACE))  # of all rows, or none if all are plain
+    pictured: Ints = field(default_factory=_empty(np.int32))  # the rows that are a picture's
+    # Their values, [pictured, picture_parts * hidden]. A stage that needs them fills this in.
+    features: Floats = field(default_factory=_empty(np.float32, 2))
     # Whether the last stage also returns every row after the final norm.
     embeddings: bool = False
 

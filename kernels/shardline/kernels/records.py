@@ -49,6 +49,15 @@ class Sequence(NamedTuple):
     tentative: int = 0  # the last so many of the replayed rows and its own
 
 
+class Place(NamedTuple):
+    """A row's place, where pictures set that apart from its position in the cache."""
+
+    time: int  # the three positions by which `Rope.sections` turn
+    down: int
+    across: int
+    sight: int  # the first key that it must not see: in a whole picture, the one after that
+
+
 class Output(NamedTuple):
     """A row that needs logits. The defaults take the likeliest token and change nothing.
 
@@ -164,7 +173,7 @@ def c_header(*more: Any) -> str:
     constants["WINDOW_SLACK"] = WINDOW_SLACK
     lines = ["#pragma once", *(f"#define {name} ({value})" for name, value in constants.items())]
     lines.append(f"#define LARGEST_SCORE {LARGEST_SCORE}f")
-    for record in (Sequence, Output, Edit, Filter, Repeat, Candidate, *more):
+    for record in (Sequence, Place, Output, Edit, Filter, Repeat, Candidate, *more):
         title = record.__name__
         fields = " ".join(f"{kind} {name};" for name, kind in _c_types(record))
         lines.append(f"typedef struct {title} {{ {fields} }} {title};")

@@ -47,6 +47,7 @@ class Drafter:
         """Of its own back end. A block has one row for each sequence, and the model's caches."""
         outputs = min(MOST_DRAFTING, model.outputs)
         own = replace(model, outputs=outputs, snapshot_pages=0, host_pages=0)
+        own = replace(own, picture_parts=0, whole_pictures=False)
         if self.is_block:
             return replace(own, step_tokens=outputs, pages=0)
         rows, context = min(CATCH_UP_ROWS, model.step_tokens), self.config.context

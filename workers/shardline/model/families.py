@@ -13,7 +13,8 @@ from shardline.model.traits import Family
 
 _LLAMA = Family(adjacent_rope=True)
 _QWEN3 = Family(head_norms="each")
-_QWEN35 = replace(_QWEN3, gated_attention=True, state="delta_net", gated_shared_expert=True)
+_QWEN3VL = replace(_QWEN3, picture_rope=True)
+_QWEN35 = replace(_QWEN3VL, gated_attention=True, state="delta_net", gated_shared_expert=True)
 _GEMMA = Family(
     head_norms="each",
     window_period=6,
@@ -29,8 +30,8 @@ FAMILIES = {
     "qwen2": Family(),
     "qwen3": _QWEN3,
     "qwen3moe": _QWEN3,
-    "qwen3vl": _QWEN3,
-    "qwen3vlmoe": _QWEN3,
+    "qwen3vl": _QWEN3VL,
+    "qwen3vlmoe": _QWEN3VL,
     "deepseek2": replace(_LLAMA, latent_attention=True, routing="stated", normalized_routing=False),
     "qwen35": _QWEN35,
     "qwen35moe": _QWEN35,

@@ -90,7 +90,9 @@ class Loader:
 def load_rope(backend: Backend, config: RopeConfig, divisors: Weight | None) -> Rope:
     frequencies = config.frequencies(divisors.floats().ravel() if divisors else None)
     turns = config.width // 2, config.adjacent, config.magnitude
-    return Rope(backend.vector(frequencies), *turns, config.temperature, config.original_context)
+    sharpening = config.temperature, config.original_context
+    sections = config.sections if backend.limits.picture_parts else (0, 0)
+    return Rope(backend.vector(frequencies), *turns, *sharpening, sections)
 
 
 def weightless_norm(backend: Backend, size: int, epsilon: float) -> Norm:

@@ -135,7 +135,14 @@ class _Reader:
             exact_ramp=self._family.exact_yarn,
             divisors=divisors,
             temperature=self._real("attention.temperature_scale", 0.0),
+            sections=self._sections(),
         )
+
+    def _sections(self) -> tuple[int, int]:
+        key = "rope.dimension_sections"
+        if not (self._family.picture_rope and self._keys.has(key)):
+            return 0, 0
+        return self._size(key, layer=1, least=0), self._size(key, layer=2, least=0)
 
     def _base(self, base: float) -> float:
         if base <= 1:

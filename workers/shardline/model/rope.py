@@ -34,6 +34,7 @@ class RopeConfig:
     exact_ramp: bool = False  # YaRN's; otherwise its ends are rounded to whole pairs
     divisors: str | None = None  # a tensor's name
     temperature: float = 0.0  # sharpens queries with each original context that they lie past
+    sections: tuple[int, int] = (0, 0)  # pairs that turn by a picture's lines, and by its columns
 
     def frequencies(self, divisors: Floats | None) -> Floats:
         """Radians per position for each pair. Llama 3 stores its scaling as `divisors`."""

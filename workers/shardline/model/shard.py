@@ -62,11 +62,11 @@ class Shard:
             progress(loaded, total)
 
         common = Common.load(backend, config, shared)
-        self._layers = []
+        self._layers = {}
         for i in layers:
             homes = host.matrices, i < host.cached_layers
             load = Loader(backend, weights[i], config.epsilon, advance, *homes)
-            self._layers.append(Layer(load, config.layers[i], common))
+            self._layers[i] = Layer(load, config.layers[i], common)
         gain, self._config = shared.output_norm.floats().ravel(), config
         self._norm = self._head_norm = Norm(backend.vector(gain), config.epsilon)
         if config.logit_scale != 1:
@@ -120,11 +120,15 @@ class Shard:
         return Pending(self.backend.outputs(frame), embeddings)
 
     def _forward(self, frame: Frame) -> None:
-        ops = self.backend
+        ops, parts = self.backend, self.backend.limits.picture_parts
         if self._table is not None:
             self._embed(frame)
-        for layer in self._layers:
+            if parts:
+                ops.add_features(frame, 0)
+        for index, layer in self._layers.items():
             layer(frame)
+            if index + 1 < parts:
+                ops.add_features(frame, index + 1)
         if self._block:
             self._block.enter(frame)
         if self._head is not None and len(frame.batch.outputs):

@@ -17,6 +17,7 @@ class Family:
     )
     unturned_period: int = 0  # every so many layers do not
     exact_yarn: bool = False  # the ends of its ramp are not rounded
+    picture_rope: bool = False  # pairs turn by time, line and column in turn
     # Attention
     window_period: int = 0  # every so many layers see all tokens. With 0, all layers do.
     local_rope: bool = False  # sliding layers have a base of their own, and no scaling

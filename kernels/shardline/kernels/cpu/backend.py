@@ -202,6 +202,14 @@ class CpuBackend(CpuOps):
             reports=frame.reports,
             report_width=frame.reports.shape[1],
         )
+        if len(batch.places):
+            step = replace(
+                step,
+                places=np.ascontiguousarray(batch.places),
+                num_pictured=len(batch.pictured),
+                pictured=np.ascontiguousarray(batch.pictured, np.int32),
+                features=np.ascontiguousarray(batch.features, np.float32),
+            )
         program.run(pack(step))
 
 

@@ -50,6 +50,9 @@ class CpuOps:
     def look_up(self, frame: Frame, table: Matrix) -> None:
         self._program.add("look_up", frame.hidden, table)
 
+    def add_features(self, frame: Frame, part: int) -> None:
+        self._program.add("add_features", frame.hidden, part, self._limits.picture_parts)
+
     def token_rows(self, frame: Frame, table: Matrix) -> Tensor:
         return self._call("look_up", self._tensor(table.width), table)
 
@@ -323,7 +326,7 @@ class CpuOps:
             memory = self._library.reserve(self._limits.step_tokens * 2 * max(rope.pairs, 1) * 4)
             angles = Tensor(memory, None, 2 * rope.pairs)
             self._angles[rope] = self._call(
-                "angles", angles, rope.frequencies, float(rope.magnitude)
+                "angles", angles, rope.frequencies, float(rope.magnitude), rope.sections
             )
         return self._angles[rope], rope.adjacent, float(rope.temperature), rope.period
 

@@ -33,6 +33,10 @@ class Step:
     mask_words: int
     reports: Records
     report_width: int
+    places: Records | None = None
+    num_pictured: int = 0
+    pictured: Ints | None = None
+    features: NDArray[np.float32] | None = None
 
 
 @dataclass(eq=False)

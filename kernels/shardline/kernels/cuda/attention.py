@@ -35,6 +35,7 @@ class PageShape:
     key_bits: int
     value_bits: int
     window: int = 0
+    whole_pictures: bool = False
 
     @property
     def page_bytes(self) -> int:
@@ -108,8 +109,10 @@ class Attention:
         count = q.width // shape.value_width
         queries = Queries(recorder.arena.take(2 * q.rows * count * shape.key_width), q.rows, count)
         warps = count + shape.heads * (0 if heads[2] is None else 1 if shape.latent else 2)
+        down, across = rope.sections
+        sections = {"DOWN": down, "ACROSS": across} if down or across else {}
         recorder.launch(
-            shape.module("store.cu"),
+            shape.module("store.cu", **sections),
             "store",
             (q.rows, ceil_div(warps, _STORE_WARPS), 1),
             32 * _STORE_WARPS,

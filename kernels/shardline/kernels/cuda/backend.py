@@ -28,10 +28,10 @@ from shardline.kernels.cuda.programs import Key, Programs
 from shardline.kernels.cuda.recorder import ROWS, Recorder
 from shardline.kernels.cuda.residual import Residual
 from shardline.kernels.cuda.router import route
-from shardline.kernels.cuda.rows import gated_norm, group_norm, look_up, soft_cap
+from shardline.kernels.cuda.rows import add_features, gated_norm, group_norm, look_up, soft_cap
 from shardline.kernels.cuda.sampler import Sampler
 from shardline.kernels.cuda.step import Bucket, Frame, StepTables, padded
-from shardline.kernels.cuda.tensors import Arena, Floats, Operand, Vector
+from shardline.kernels.cuda.tensors import Arena, Floats, Operand, Vector, address_of
 from shardline.kernels.cuda.tuning import Tuning
 from shardline.kernels.weight import Weight
 
@@ -60,7 +60,7 @@ class CudaBackend:
         """All that a sibling has of its own."""
         device, tuning = self._device, self._tuning
         self._limits, self._width = limits, hidden
-        self._tables = StepTables(device)
+        self._tables = StepTables(device, 4 * limits.step_tokens * limits.picture_parts * hidden)
         self._recorder = Recorder(device.target, self._tables.pointer, tuning)
         self._residual = Residual(self._recorder)
         self._products = Products(self._recorder, tuning)
@@ -101,7 +101,8 @@ class CudaBackend:
         on_host: bool = False,
         window: int = 0,
     ) -> Pages:
-        shape = PageShape(heads, key_width, value_width, latent, *self._limits.kv_bits, window)
+        rest = *self._limits.kv_bits, window, self._limits.whole_pictures
+        shape = PageShape(heads, key_width, value_width, latent, *rest)
         if window:
             return Pages(self.slots(ring_pages(window) * shape.page_bytes // 4, on_host), shape)
         pool = self._cache(self._limits.pages * shape.page_bytes, on_host)
@@ -176,6 +177,12 @@ class CudaBackend:
     def look_up(self, frame: Frame, table: Matrix) -> None:
         self._look_up(frame.hidden, table)
 
+    def add_features(self, frame: Frame, part: int) -> None:
+        if frame.bucket.prefill:
+            self._residual.settle(frame.hidden)
+            parts = self._limits.picture_parts
+            add_features(self._recorder, frame.hidden, self._tables.features.ptr, part, parts)
+
     def token_rows(self, frame: Frame, table: Matrix) -> Floats:
         out = self._recorder.arena.floats(frame.bucket.rows, table.width)
         self._look_up(out, table)
@@ -219,7 +226,7 @@ class CudaBackend:
         (out,) = self._products.linear(
             replace(x, scale=x.scale * scale), [matrix], self._residual.arena
         )
-        self._residual.add(replace(out, bias=_address(bias)), gate)
+        self._residual.add(replace(out, bias=address_of(bias)), gate)
 
     def branch_linear(self, frame: Frame, x: Floats | Operand, matrix: Matrix) -> Floats:
         self._residual.settle(frame.hidden)
@@ -285,7 +292,7 @@ class CudaBackend:
         gate: Floats | None = None,
         sinks: Vector | None = None,
     ) -> Operand:
-        return self._attention.attend(frame.bucket, q, pages, scale, gate, _address(sinks))
+        return self._attention.attend(frame.bucket, q, pages, scale, gate, address_of(sinks))
 
     def slide(self, frame: Frame, pages: Pages) -> None:
         self._attention.slide(frame.bucket, pages)
@@ -300,7 +307,7 @@ class CudaBackend:
         gates: tuple[Floats, Floats] | None = None,
         journal: Journal | None = None,
     ) -> Floats:
-        optional = _address(bias), gates, journal or Journal()
+        optional = address_of(bias), gates, journal or Journal()
         return self._deltanet.conv(frame.bucket, x, taps.ptr, slots.ptr, *optional)
 
     def scan(
@@ -444,7 +451,3 @@ class CudaBackend:
         split = len(calls) if self._head_start is None else self._head_start
         self._head_start = None
         return {bucket: calls[:split], frame.output_rows: calls[split:]}
-
-
-def _address(vector: Vector | None) -> int:
-    return vector.ptr if vector else 0

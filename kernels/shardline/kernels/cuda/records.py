@@ -65,6 +65,9 @@ class Step(NamedTuple):
     num_prefill_spans: Long
     num_outputs: Long
     mask_words: Long
+    places: Annotated[int, "const Place*"] = 0  # null if all rows are plain
+    pictured: Annotated[int, "const int*"] = 0
+    num_pictured: Long = 0
 
 
 def c_header() -> str:

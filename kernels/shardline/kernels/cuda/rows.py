@@ -12,6 +12,12 @@ def look_up(recorder: Recorder, out: Floats, table: Matrix, last_samples: int) -
     recorder.launch(table.module, "look_up", (out.rows, 1, 1), 128, *arguments)
 
 
+def add_features(recorder: Recorder, hidden: Floats, features: int, part: int, parts: int) -> None:
+    source = features + 4 * part * hidden.width, parts * hidden.width
+    arguments = hidden.pointer, hidden.width, *source, part > 0, recorder.step
+    recorder.by_fours("add_features", hidden, *arguments)
+
+
 def group_norm(recorder: Recorder, x: Floats, norm: Norm, groups: int) -> Operand:
     out = recorder.new_operand(x.rows, x.width)
     arguments = out.argument, x.argument, norm.gain.ptr, x.width // groups, float(norm.epsilon)

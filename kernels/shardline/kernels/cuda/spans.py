@@ -46,6 +46,8 @@ class SpanCutter:
         shared = [] if self.window else shared  # each sequence has a ring of its own
         decodes = int(np.count_nonzero(batch.sequences["count"] == 1))
         whole = self._cut_rows(batch.sequences)
+        if len(batch.pictured):
+            whole["end"] = batch.places["sight"][whole["member"] + whole["count"] - 1]
         own, prompts = whole[:decodes], whole[decodes:]
         members, starts = [np.arange(len(batch.tokens))], []
         for rows, keys in shared:

@@ -29,7 +29,9 @@ class Bucket:
     """The batches that one recording serves. Rows past a batch's own compute nothing of use."""
 
     rows: int
-    prefill: bool  # whether sequences may have more than one row, or share their starts
+    prefill: (
+        bool  # whether sequences may have more than one row, share their starts or have pictures
+    )
     sequences: int  # at most
 
     @classmethod
@@ -69,13 +71,14 @@ def padded(rows: int) -> int:
 class StepTables:
     """The Step at `pointer`, which never moves, and the tables that it points to."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: "Device", feature_bytes: int = 0) -> None:
         self._device = device
         self._header = device.allocate(MOST_ATTENTION_KINDS * _STEP.size)
         self._tables: Any = None
         self._capacity = 0
         self.pointer = int(self._header.ptr)
         self._cutters: list[SpanCutter] = []
+        self.features: Any = device.allocate(feature_bytes) if feature_bytes else None
 
     def add_kind(self, cutter: SpanCutter) -> int:
         """Returns the address of a Step that has this cutter's spans."""
@@ -85,7 +88,8 @@ class StepTables:
 
     def upload(self, batch: Batch, limits: Limits) -> Bucket:
         rows, shared = len(batch.tokens), find_shared_starts(batch)
-        bucket = Bucket.of(rows, rows > len(batch.sequences) or bool(shared), limits)
+        prefill = rows > len(batch.sequences) or bool(shared) or len(batch.pictured) > 0
+        bucket = Bucket.of(rows, prefill, limits)
         kinds = [c.cut(batch, shared, bucket.cuts_prefill) for c in self._cutters or [SpanCutter()]]
         outputs, edits = _own_edits(batch)
         tables: dict[str, NDArray[Any]] = {
@@ -98,6 +102,10 @@ class StepTables:
             "filters": batch.filters,
             "repeats": batch.repeats,
         }
+        if len(batch.places):
+            tables |= {"places": batch.places, "pictured": batch.pictured}
+            if self.features and batch.features.size:
+                self._device.write(self.features.ptr, batch.features)
         addresses = self._write([*tables.values(), *chain(*kinds)])
         common = dict(zip(tables, addresses, strict=False))
         steps = (
@@ -111,6 +119,7 @@ class StepTables:
                 num_prefill_spans=len(spans.prefill_spans),
                 num_outputs=len(outputs),
                 mask_words=batch.masks.shape[1],
+                num_pictured=len(batch.pictured),
             )
             for spans in kinds
         )

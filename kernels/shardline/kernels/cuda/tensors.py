@@ -58,6 +58,10 @@ class Vector:
         return int(self.memory.ptr)
 
 
+def address_of(vector: Vector | None) -> int:
+    return vector.ptr if vector else 0
+
+
 class Arena:
     """Scratch at fixed addresses, handed out in order and taken back all at once.
 

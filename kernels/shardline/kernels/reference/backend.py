@@ -9,10 +9,8 @@ from shardline.kernels.batch import (
     LAST_SAMPLE,
     NO_TOKEN,
     PAGE_TOKENS,
-    REMEMBERED,
     Batch,
     Floats,
-    Ints,
     Limits,
     Outputs,
 )
@@ -134,8 +132,13 @@ class ReferenceBackend:
     def look_up(self, frame: Frame, table: Matrix) -> None:
         frame.hidden[:] = self.token_rows(frame, table)
 
+    def add_features(self, frame: Frame, part: int) -> None:
+        if len(rows := frame.batch.pictured):
+            values = frame.batch.features.reshape(len(rows), -1, self._hidden)[:, part]
+            frame.hidden[rows] = frame.hidden[rows] + values if part else values
+
     def token_rows(self, frame: Frame, table: Matrix) -> Array:
-        return table.values[self._resolved(frame)]
+        return table.values[frame.resolved(self._last_samples)]
 
     def norm(self, x: Array, norm: Norm) -> Array:
         heads = x.reshape(len(x), -1, len(norm.gain))
@@ -198,7 +201,7 @@ class ReferenceBackend:
             return self.norm(x, norms[index]) if norms and index < len(norms) else x
 
         def turned(x: Array) -> Array:
-            x = turn(x, size, frame.positions, rope)
+            x = turn(x, size, frame.turns(rope), rope)
             return spread(x) if key_bits == 4 else x
 
         size = pages.keys.shape[-1]
@@ -241,8 +244,8 @@ class ReferenceBackend:
         group = q.shape[1] // pages.keys.shape[1]
         for sequence, rows in frame.sequences():
             past, keys, values = pages.visible(frame, sequence)
-            ages = frame.positions[rows, None] - past
-            unseen = (ages < 0) | (ages >= (pages.window or np.inf))
+            too_old = frame.positions[rows, None] - past >= (pages.window or np.inf)
+            unseen = too_old | (past >= frame.sights[rows, None])
             for head in range(q.shape[1]):
                 scores = np.where(unseen, -np.inf, q[rows, head] @ keys[:, head // group].T * scale)
                 sink = np.full_like(scores[:, :1], -np.inf if sinks is None else sinks[head])
@@ -432,12 +435,6 @@ class ReferenceBackend:
                 self._last_samples[output["slot"]] = token
             if output["num_logprobs"] >= 0 and token != NO_TOKEN:
                 frame.outputs.logprobs[i] = sampling.report(row, token, output["num_logprobs"])
-
-    def _resolved(self, frame: Frame) -> Ints:
-        """A sibling may have sampled them since the upload."""
-        drafted = frame.tokens <= REMEMBERED
-        frame.tokens[drafted] = self._last_samples[REMEMBERED - frame.tokens[drafted]].clip(0)
-        return frame.tokens
 
     def _store(self, frame: Frame, pages: Pages, cache: Array, heads: Array, bits: int) -> None:
         if bits < 16:

@@ -46,9 +46,10 @@ def journaled(journal: Array | None, sequence: np.void, own: Array) -> tuple[Arr
 
 
 def turn(x: Array, size: int, positions: Array, rope: Rope) -> Array:
+    """`positions` has one for each row, or for each row and pair."""
     heads, pairs = x.reshape(len(x), -1, size).copy(), np.arange(rope.pairs)
     first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + rope.pairs)
-    angles = positions.astype(np.float32)[:, None, None] * rope.frequencies
+    angles = positions.astype(np.float32).reshape(len(x), 1, -1) * rope.frequencies
     turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles) * rope.magnitude
     heads[..., first], heads[..., second] = turned.real, turned.imag
     return heads

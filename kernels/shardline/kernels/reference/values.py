@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardline.kernels.backend import Activation
-from shardline.kernels.batch import PAGE_TOKENS, Batch, Floats, Ints, Outputs
+from shardline.kernels.backend import Activation, Rope
+from shardline.kernels.batch import PAGE_TOKENS, REMEMBERED, Batch, Floats, Ints, Outputs
 from shardline.kernels.reference.functions import Array
 
 
@@ -21,6 +21,27 @@ class Frame:
     def sequences(self) -> Iterator[tuple[np.void, slice]]:
         for sequence in self.batch.sequences:
             yield sequence, slice(sequence["row"], sequence["row"] + sequence["count"])
+
+    def resolved(self, last_samples: Ints) -> Ints:
+        """The tokens. A sibling may have sampled some since the upload."""
+        drafted = self.tokens <= REMEMBERED
+        self.tokens[drafted] = last_samples[REMEMBERED - self.tokens[drafted]].clip(0)
+        return self.tokens
+
+    def turns(self, rope: Rope) -> Array:
+        """The positions by which rows turn: one for each row, or for each row and pair."""
+        places, (down, across) = self.batch.places, rope.sections
+        if not (len(places) and any(rope.sections)):
+            return self.positions
+        turns = np.repeat(places["time"][:, None], rope.pairs, 1)
+        turns[:, 1 : 3 * down : 3] = places["down"][:, None]
+        turns[:, 2 : 3 * across : 3] = places["across"][:, None]
+        return turns
+
+    @property
+    def sights(self) -> Array:
+        """For each row, the first key that it must not see."""
+        return self.batch.places["sight"] if len(self.batch.places) else self.positions + 1
 
     def cells(self, sequence: np.void, positions: Array) -> Array:
         """Where a sequence's positions lie in the KV pool."""

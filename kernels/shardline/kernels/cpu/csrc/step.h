@@ -23,6 +23,10 @@ typedef struct {
     long mask_words;
     Candidate *reports; // [outputs, report_width]: the chosen token, then the likeliest ones
     long report_width;
+    const Place *places; // NULL if all rows are plain
+    long num_pictured;
+    const int32_t *pictured;
+    const float *features;
 } Step;
 
 // 32 activations, rounded to 8 bits.

@@ -150,7 +150,8 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
   int early = DECODE && !SECOND ? min(STAGES - 1, (span.position - span.begin) / KEYS) : 0;
 #pragma unroll 1
   for (int tile = 0; tile < early; tile++) fetch(tile);
-  int warp_row = warp_id() % ROW_WARPS * 16 * ROW_TILES, limits[ROW_TILES][2];
+  int warp_row = warp_id() % ROW_WARPS * 16 * ROW_TILES;
+  Limit limits[ROW_TILES][2];
   int first_value = value_share() * OWN_VALUES, seen_by_all = block.end_of(0);
   int newest_begin = block.newest_begin();
   auto row_of = [&](int m, int h) { return warp_row + 16 * m + 8 * h + lane_id() / 4; };

@@ -41,6 +41,11 @@ struct Destination {
   int row, head, part;
 };
 
+// What `Softmax::mask` needs to know of a row. `sight` counts only in a window with WHOLE_PICTURES.
+struct Limit {
+  int next, sight;
+};
+
 // Up to ROWS rows of a span, against one KV head's keys.
 template <int ROWS>
 struct Block {
@@ -52,14 +57,16 @@ struct Block {
   INLINE int end() const { return end_of(ROWS - 1); }
   // The first key that a row must not see.
   INLINE int end_of(int row) const {
-    return min(span.end, span.position + (first + row) / group + 1);
+    if (WHOLE_PICTURES && !DECODE && step->places)
+      return min(span.end, step->places[batch_row(min(row, rows() - 1))].sight);
+    return min(span.end, next_of(row));
   }
-  // What `Softmax::mask` needs to know of a row.
-  INLINE int limit_of(int row) const {
-    return WINDOW ? span.position + (first + row) / group + 1 : end_of(row);
+  INLINE int next_of(int row) const { return span.position + (first + row) / group + 1; }
+  INLINE Limit limit_of(int row) const {
+    return {WINDOW ? next_of(row) : end_of(row), WINDOW && WHOLE_PICTURES ? end_of(row) : 0};
   }
   // Keys before this are too old for some row.
-  INLINE int newest_begin() const { return limit_of(rows() - 1) - WINDOW; }
+  INLINE int newest_begin() const { return next_of(rows() - 1) - WINDOW; }
   INLINE int head_of(int row) const { return kv_head * group + (first + row) % group; }
   INLINE int batch_row(int row) const { return step->members[span.member + (first + row) / group]; }
   // Past the last key it is the last page.
@@ -89,10 +96,11 @@ struct Softmax {
   float largest[2] = {-1e30f, -1e30f}, total[2] = {}, shrink[2];
 
   // `limits` are the rows', and `end` the block's.
-  INLINE void mask(const int (&limits)[2], int first_key, int end) {
+  INLINE void mask(const Limit (&limits)[2], int first_key, int end) {
     UNROLL for (int h = 0; h < 2; h++) {
-      int own_key = first_key + lane_id() % 4 * 2, too_old = limits[h] - WINDOW - own_key;
-      int left = (WINDOW ? min(limits[h], end) : limits[h]) - own_key;
+      auto [next, sight] = limits[h];
+      int own_key = first_key + lane_id() % 4 * 2, too_old = next - WINDOW - own_key;
+      int left = (!WINDOW ? next : WHOLE_PICTURES ? sight : min(next, end)) - own_key;
       UNROLL for (int i = 0; i < KEYS / 4; i++)
         if (int key = i / 2 * 8 + i % 2; key >= left || (WINDOW && key < too_old))
           scores[i / 2][2 * h + i % 2] = LOWEST;

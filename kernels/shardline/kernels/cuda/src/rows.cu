@@ -85,6 +85,19 @@ KERNEL gated_input(Operand out, Floats gate, Floats x, const float4* gain, float
   }
 }
 
+// Adds pictures' features to their rows, or puts them in the rows' place. blockIdx.x counts through
+// the pictured rows, and a thread takes four values.
+KERNEL add_features(float* hidden, int width, const float* features, i64 stride, int adds,
+                    const Step* step) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (blockIdx.x >= step->num_pictured || column >= width) return;
+  float4 value = *(const float4*)(features + blockIdx.x * stride + column);
+  float4& row = *(float4*)(hidden + (i64)step->pictured[blockIdx.x] * width + column);
+  row = adds ? row + value : value;
+}
+
 // cap * tanh(x / cap), in place. A thread per four values; rows are padded to more than that.
 KERNEL soft_cap(float* x, i64 stride, int width, float cap) {
   let_next_kernel_start();

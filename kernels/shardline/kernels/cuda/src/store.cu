@@ -33,8 +33,14 @@ INLINE void load(float* head, Floats x, int row, int index, const float* gain, f
   __syncwarp();
 }
 
-INLINE void turn(float* head, const Rope& rope, float magnitude, int position) {
+// DOWN and ACROSS are `Rope.sections`, if there are any.
+INLINE void turn(float* head, const Rope& rope, float magnitude, Place place) {
   for (int i = lane_id(); i < rope.pairs; i += 32) {
+    int position = place.time;
+#ifdef DOWN
+    if (i % 3 == 1 && i / 3 < DOWN) position = place.down;
+    if (i % 3 == 2 && i / 3 < ACROSS) position = place.across;
+#endif
     // The fast sine is exact only near zero, so first take off whole turns, with 2 pi in two parts.
     float angle = __fmul_rn(position, rope.frequencies[i]), turns = rintf(angle * 0.15915494f);
     angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
@@ -47,8 +53,8 @@ INLINE void turn(float* head, const Rope& rope, float magnitude, int position) {
 }
 
 // `place` gives the address of a column.
-template <int WIDTH, class Place>
-INLINE void store_halves(const float* head, Place place) {
+template <int WIDTH, class Address>
+INLINE void store_halves(const float* head, Address place) {
   for (int column = 4 * lane_id(); column < WIDTH; column += 128) {
     float4 v = *(const float4*)(head + column);
     *(uint2*)place(column) = make_uint2(to_half2(v.x, v.y), to_half2(v.z, v.w));
@@ -107,6 +113,10 @@ KERNEL __launch_bounds__(32 * WARPS)
   Row entry = active ? step->rows[row] : Row{};
   int position = entry.position, page = entry.cell / PAGE_TOKENS, token = entry.cell % PAGE_TOKENS;
   if (WINDOW && active) page = window_page(step->sequences[entry.sequence], position / PAGE_TOKENS);
+  Place place = {position, position, position};
+#ifdef DOWN
+  if (active && step->places) place = step->places[row];
+#endif
   float factor = 1;
   if (temperature && index < heads) factor += temperature * log1pf(position / (int)rope.period);
   wait_for_inputs();
@@ -129,7 +139,7 @@ KERNEL __launch_bounds__(32 * WARPS)
   load<KEY_WIDTH - VALUE_WIDTH>(head + VALUE_WIDTH, query ? q_turned : v, row, index, nullptr, 0,
                                 factor);
 #endif
-  turn(head + (LATENT ? VALUE_WIDTH : 0), rope, magnitude, position);
+  turn(head + (LATENT ? VALUE_WIDTH : 0), rope, magnitude, place);
   if (KEY_BITS == 4 && !LATENT) spread(head);
   u16* own = queries + ((i64)row * heads + index) * KEY_WIDTH;
   if (query)

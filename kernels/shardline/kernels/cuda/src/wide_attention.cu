@@ -57,7 +57,7 @@ INLINE void consume(Shared& shared, Cursor<STAGES>& at, const Block<ROWS>& block
                     const Partials& partials) {
   int own = consumer_warp() / 4, row = 16 * consumer_warp() + lane_id() / 4;
   load_queries(shared, block, queries);
-  int limits[2] = {block.limit_of(row), block.limit_of(row + 8)};
+  Limit limits[2] = {block.limit_of(row), block.limit_of(row + 8)};
   int newest_begin = block.newest_begin();
   int key = block.span.begin, end = block.end(), seen_by_all = block.end_of(64 * own);
   Descriptor<WIDTH> own_queries(shared.queries + 64 * own * WIDTH);

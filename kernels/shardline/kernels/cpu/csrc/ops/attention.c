@@ -37,7 +37,8 @@ typedef struct {
 // A task's progress. Query i is head i % heads of row i / heads.
 typedef struct {
     long queries, heads, first_position;
-    long window; // the whole context, if there is none
+    long window;         // the whole context, if there is none
+    const Place *places; // of its rows, if the step has any
     Panel q, mixed;
     float tops[QUERIES];
     Floats totals[QUERIES];
@@ -107,6 +108,7 @@ static void weigh(Softmax *s, long start, long tokens) {
         int32_t visible = s->first_position + i / s->heads + 1 - start;
         float *scores = s->scores[i];
         int32_t too_old = larger(visible - s->window, 0);
+        if (s->places) visible = s->places[i / s->heads].sight - start;
         Floats tops = splat(s->tops[i]);
         for (int t = 0; t < tokens; t += LANES) {
             Ints keys = lane_numbers() + t, seen = (keys < visible) & (keys >= too_old);
@@ -177,6 +179,7 @@ static void attend_task(const Step *step, const void *args, long index, int thre
     s.queries = s.heads * run.count;
     s.first_position = position_of(sequence, run.row);
     s.window = a->pages.window ? a->pages.window : INT32_MAX;
+    s.places = step->places ? step->places + run.row : NULL;
     s.mixed = (Panel){scratch_of(a->scratch, thread), round_up(width, LANES)};
     s.q = (Panel){s.mixed.values + s.queries * s.mixed.stride, key_width};
     memset(s.mixed.values, 0, s.queries * s.mixed.stride * sizeof(float));
@@ -188,7 +191,8 @@ static void attend_task(const Step *step, const void *args, long index, int thre
         s.totals[i] = splat(a->sinks ? 1.0f / LANES : 0);
     }
 
-    walk_cache(step, &s, &a->pages, sequence, key_head, s.first_position + run.count);
+    long length = s.places ? s.places[run.count - 1].sight : s.first_position + run.count;
+    walk_cache(step, &s, &a->pages, sequence, key_head, length);
 
     for (long i = 0; i < s.queries; i++) {
         long at = (run.row + i / s.heads) * a->out.width + (first_head + i % s.heads) * width;

@@ -12,13 +12,21 @@ typedef struct {
     Tensor angles;
     const float *frequencies;
     double magnitude;
+    long down, across; // `Rope.sections`
 } Angles;
+
+INLINE float position_of_pair(const Angles *a, const Place *place, long i) {
+    if (i % 3 == 1 && i / 3 < a->down) return place->down;
+    return i % 3 == 2 && i / 3 < a->across ? place->across : place->time;
+}
 
 static void angles_task(const Step *step, const void *args, long row, int thread) {
     const Angles *a = args;
     long pairs = a->angles.width / 2;
     float *to = row_of(&a->angles, row), position = position_of(sequence_of(step, row), row);
+    bool placed = step->places && (a->down || a->across);
     for (long i = 0; i < pairs; i++) {
+        if (placed) position = position_of_pair(a, &step->places[row], i);
         float angle = position * a->frequencies[i];
         to[i] = cosf(angle) * (float)a->magnitude;
         to[pairs + i] = sinf(angle) * (float)a->magnitude;

@@ -68,6 +68,28 @@ EXPORT void op_add_normed(const Step *step, const void *args) {
     parallel(step, add_normed_task, args, step->rows, grain_for(width));
 }
 
+typedef struct {
+    Tensor hidden;
+    long part, parts;
+} AddFeatures;
+
+static void add_features_task(const Step *step, const void *args, long index, int thread) {
+    const AddFeatures *a = args;
+    long width = a->hidden.width;
+    float *hidden = row_of(&a->hidden, step->pictured[index]);
+    const float *values = step->features + (index * a->parts + a->part) * width;
+    if (a->part)
+        add_scaled(hidden, values, 1, width);
+    else
+        memcpy(hidden, values, width * sizeof(float));
+}
+
+EXPORT void op_add_features(const Step *step, const void *args) {
+    long width = ((const AddFeatures *)args)->hidden.width;
+    if (step->num_pictured)
+        parallel(step, add_features_task, args, step->num_pictured, grain_for(width));
+}
+
 INLINE Floats at_most(Floats x, float most) { return choose(x > most, splat(most), x); }
 
 // As `Activation` in records.py has them. (1 + tanh x) / 2 is sigmoid(2x).
