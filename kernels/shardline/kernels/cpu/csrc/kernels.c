@@ -18,3 +18,7 @@
 #include "ops/trail.c"
 #include "ops/moves.c"
 #include "ops/sampler.c"
+
+#include "stack/rows.c"
+#include "stack/product.c"
+#include "stack/attention.c"
