@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
+
 from shardline.cli.speculation import with_speculation
 from shardline.engine.engine import Engine, EpochSpec
 from shardline.engine.grammar import Vocabulary
@@ -43,6 +45,10 @@ class Rig:
             for id, update in report.updates.items():
                 join(news[id], update)
         return list(news.values())
+
+
+def vector(news):
+    return np.frombuffer(news.embedding, np.float32)
 
 
 def join(news, update):

@@ -63,14 +63,14 @@ def score(history, token):
 
 
 def expected_tokens(request):
-    """What an uninterrupted run of this request alone gives."""
+    """What an uninterrupted run of this request alone gives. Past POISON lie pictures' rows."""
     tokens, sampling = list(request.prompt), request.sampling
     while len(tokens) < len(request.prompt) + request.max_tokens:
-        counts = Counter()
+        counts, text = Counter(), [token for token in tokens if token <= POISON]
         if sampling.repeat_penalty != 1 and sampling.repeat_last_n:
             window = sampling.repeat_last_n
-            counts.update(tokens[-window:] if window > 0 else tokens)
-        repeats = penalties(tokens, sampling) if sampling.dry_multiplier else {}
+            counts.update(text[-window:] if window > 0 else text)
+        repeats = penalties(text, sampling) if sampling.dry_multiplier else {}
         tokens.append(choose(tokens, sampling.seed, counts, repeats))
         if tokens[-1] in request.stop_tokens:
             break
@@ -151,6 +151,10 @@ class Replica:
 
     def land(self):
         """Returns the ids that wait for a mask."""
+        if work := self.steps[0].tower:
+            self.steps.popleft()
+            self.scheduler.complete_slice(self.device.encode(work), 0.001)
+            return []
         unmasked = self.scheduler.complete(self.device.run(self.steps.popleft()), 0.001)
         for id, update in self.scheduler.take_updates().items():
             news = self.news[id]

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Q
 from shardline.engine.grammar import NO_FORCING
 from shardline.engine.request import Constraint, Request, Sampling
 from tests.api.fuzz_inputs import deep_schema
-from tests.engine.rig import running
+from tests.engine.rig import running, vector
 from tests.support.models import TINY, write_model
 
 VOCAB = 512
@@ -166,8 +166,8 @@ def test_the_mean_embedding_is_the_mean_of_the_last_ones(single):
     prompt = text(150)  # more than one chunk
     (mean,) = single.run(Request(prompt, 0, pooling="mean"))
     lasts = single.run(*(Request(prompt[: end + 1], 0, pooling="last") for end in range(150)))
-    expected = np.mean([news.embedding for news in lasts], axis=0)
-    assert np.linalg.norm(mean.embedding - expected) < 0.02 * np.linalg.norm(expected)
+    expected = np.mean([vector(news) for news in lasts], axis=0)
+    assert np.linalg.norm(vector(mean) - expected) < 0.02 * np.linalg.norm(expected)
 
 
 def test_a_grammar_binds_beside_free_requests_and_ends_the_reply(single):

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from shardline.engine.request import Constraint, Request, Sampling
@@ -14,7 +15,7 @@ def random_request(rng, histories):
     prompt += prompt[-9 : -rng.choice([6, 9])]
     kind = rng.random()
     if kind < 0.08:
-        return Request(prompt, 0, pooling=rng.choice(["mean", "last"]))
+        return Request(prompt, 0, pooling=rng.choice(["none", "mean", "cls", "last"]))
     if kind < 0.12:
         return Request([*prompt, POISON, *[1] * 20], 5, score_prompt=rng.random() < 0.5)
     request = Request(
@@ -56,8 +57,8 @@ def check(request, emitted, news):
     assert [each.chosen for each in news.prompt_logprobs] == scores[: (len(prompt) - 1) * scored]
     if request.pooling:
         rows = [sum(prompt[: i + 1]) for i in range(len(prompt))]
-        pooled = rows[-1] if request.pooling == "last" else sum(rows) / len(rows)
-        assert news.embedding == [pytest.approx(pooled)]
+        pooled = {"none": rows, "mean": [np.mean(rows)], "cls": rows[:1], "last": rows[-1:]}
+        assert np.frombuffer(news.embedding, np.float32) == pytest.approx(pooled[request.pooling])
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -199,7 +199,7 @@ class Backend(Protocol):
         """Set the residual stream to the tokens' rows."""
 
     def add_features(self, frame: Frame, part: int) -> None:
-        """Add a part of `Batch.features` to its rows of the residual stream. Part 0 replaces them."""
+        """Add a part of `Batch.features` to its rows of the stream. Part 0 replaces them."""
 
     def token_rows(self, frame: Frame, table: Matrix) -> Tensor:
         """The tokens' rows, for `linear` or `gated_input`."""

@@ -17,6 +17,7 @@ from shardline.engine.messages import Cancel, Mask, Report, Submit
 from shardline.engine.pipeline import Pipeline, Stalled
 from shardline.engine.plan import ReplicaPlan
 from shardline.engine.request import Request, Update
+from shardline.engine.scheduling.inputs import InputScheduler
 from shardline.engine.scheduling.scheduler import Scheduler
 from shardline.engine.statistics import Counters, Statistics
 from shardline.worker.channels import Channels, Inbox, Network, Stopped
@@ -64,7 +65,8 @@ class Engine:
             with closing(epoch):
                 try:
                     epoch.warm_up()
-                    self._matchers.warm()
+                    if not spec.plan.encoder:
+                        self._matchers.warm()
                     epoch.serve()
                 except Stalled as stall:
                     return stall.stage
@@ -96,7 +98,7 @@ class _Epoch:
         self._pipeline = Pipeline(stages, spec.statistics.stages, time.monotonic())
         self._grammars = Grammars(matchers, channels.outbox(inbox.address).send)
         self._vocab = vocab
-        self._scheduler = Scheduler(spec.plan, Counters())  # the warm-up's own
+        self._scheduler = _scheduler(spec.plan, Counters())  # the warm-up's own
         self._heartbeat = min(1.0, spec.step_timeout / 4)
         self._asked: set[int] = set()  # for a mask, in this round
         self._blamed: set[int] = set()  # ended by their grammar, since the last report
@@ -108,6 +110,8 @@ class _Epoch:
         """Run a real prefill and decode through every stage."""
         length = max(1, min(_WARMUP_PROMPT, self._spec.plan.limits.context - _WARMUP_TOKENS))
         request = Request([token % self._vocab for token in range(length)], _WARMUP_TOKENS)
+        if self._spec.plan.encoder:
+            request = Request(request.prompt, 0, pooling="mean")
         self._scheduler.add(0, request, [], time.monotonic())
         self._send_steps()
         while self._scheduler.steps_in_flight:
@@ -117,7 +121,7 @@ class _Epoch:
 
     def serve(self) -> None:
         statistics = self._spec.statistics
-        scheduler = self._scheduler = Scheduler(self._spec.plan, statistics.counters)
+        scheduler = self._scheduler = _scheduler(self._spec.plan, statistics.counters)
         reported = float("-inf")
         while True:
             updates = self._take_updates()
@@ -132,6 +136,12 @@ class _Epoch:
             self._receive(_TICK_MILLISECONDS)
             self._await_masks()
             self._send_steps()
+
+    @property
+    def _decoder(self) -> Scheduler:
+        """For pictures and grammars, which an encoder never has."""
+        assert isinstance(self._scheduler, Scheduler)
+        return self._scheduler
 
     def _take_updates(self) -> dict[int, Update]:
         updates = self._scheduler.take_updates()
@@ -162,10 +172,12 @@ class _Epoch:
 
     def _take_reply(self, reply: Reply) -> None:
         seconds = self._pipeline.take(reply, time.monotonic())
+        if reply.encoded is not None:
+            self._decoder.complete_slice(reply.encoded, seconds)
         if reply.result is None:
             return
         for id, tokens in self._scheduler.complete(reply.result, seconds):
-            self._grammars.advance(id, *tokens, draft=self._scheduler.draft_to_mask(id))
+            self._grammars.advance(id, *tokens, draft=self._decoder.draft_to_mask(id))
             self._asked.add(id)
 
     def _take_mask(self, mask: Mask) -> None:
@@ -173,9 +185,9 @@ class _Epoch:
         if mask.blames_grammar:
             self._blamed.add(mask.id)
         if mask.error or mask.complete:
-            self._scheduler.end(mask.id, "error" if mask.error else "stop", mask.error)
+            self._decoder.end(mask.id, "error" if mask.error else "stop", mask.error)
         else:
-            self._scheduler.set_mask(mask.id, mask.bits, mask.ahead)
+            self._decoder.set_mask(mask.id, mask.bits, mask.ahead)
 
     def _await_masks(self) -> None:
         """While the device has other work, a moment's wait lets quick masks join the next step."""
@@ -188,3 +200,7 @@ class _Epoch:
         now = time.monotonic()
         while step := self._scheduler.schedule(now):
             self._pipeline.send(step, now)
+
+
+def _scheduler(plan: ReplicaPlan, counters: Counters) -> Scheduler | InputScheduler:
+    return InputScheduler(plan, counters) if plan.encoder else Scheduler(plan, counters)

@@ -24,13 +24,17 @@ class Pipeline:
     def send(self, step: Step, now: float) -> None:
         if not any(self._owed):
             self._last_move = self._last_result = now
+        if step.tower:
+            self._owed[0] += 1
+            self._stages[0].send(step)
+            return
         self._owed = [count + 1 for count in self._owed]
         for stage in self._stages[:-1]:
             stage.send(step.without_outputs())
         self._stages[-1].send(step)
 
     def take(self, reply: Reply, now: float) -> float:
-        """For a reply with a result, gives the seconds that its step added to the busy time."""
+        """For a result or a slice, gives the seconds that its step added to the busy time."""
         self._owed[reply.stage] -= 1
         self._last_move = now
         counters = self._counters[reply.stage]
@@ -40,7 +44,7 @@ class Pipeline:
         counters.memory_bytes = reply.memory_bytes
         counters.stalled_seconds = 0.0
         seconds = now - self._last_result
-        if reply.result:
+        if reply.result or reply.encoded is not None:
             self._last_result = now
         return seconds
 

@@ -5,8 +5,9 @@ from typing import Literal
 
 import msgspec
 
-# A vector for every token, their mean, the first, the last, or the scores of an encoder's head.
-Pooling = Literal["none", "mean", "cls", "last", "rank"]
+from shardline.model.purpose import Pooling as Pooling
+
+NOT_FINITE = "The model gave a vector that is not finite."
 
 # Dividing a float32 logit by less than this could overflow, and the result is greedy anyway.
 LEAST_TEMPERATURE = 1e-6

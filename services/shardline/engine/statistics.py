@@ -22,6 +22,7 @@ class Counters(msgspec.Struct, array_like=True):
     draft_tokens: int = 0
     accepted_tokens: int = 0
     accepted_by_place: list[int] = []  # in the draft
+    pictures: int = 0  # that the tower has encoded
 
 
 class Load(msgspec.Struct, array_like=True):

@@ -24,7 +24,7 @@ class ReplicaChooser:
 
     def choose(self, request: Request, ready: Mapping[int, Occupancy]) -> int:
         keys: list[bytes] = []
-        extend_keys(keys, array("i", request.prompt), request.cache_scope)
+        extend_keys(keys, array("i", request.prompt), request.cache_scope, request.pictures)
         idlest = min(ready, key=lambda index: ready[index].requests / ready[index].capacity)
         homes = (self._homes.get(key) for key in reversed(keys))
         home = next((index for index in homes if index in ready), None)

@@ -157,6 +157,7 @@ class Crew:
             plan.threads,
             plan.host,
             self.plan.speculation.source,
+            self.plan.projector,
         )
         phases, environment = Phases(), self.topology.environment(index)
         spawn = partial(self._cluster.spawn, Stage, spec, node=plan.node, environment=environment)

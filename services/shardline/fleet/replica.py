@@ -50,6 +50,7 @@ class Replica:
         self._on_updates = on_updates
         self._warmup_timeout = settings.warmup_timeout
         on_cpu = any(s.device == CPU or not s.host.streams for s in crew.plan.stages)
+        on_cpu |= bool(crew.plan.projector and not crew.plan.projector.offload)
         self._step_timeout = settings.step_timeout or (
             _CPU_STEP_SECONDS if on_cpu else _GPU_STEP_SECONDS
         )

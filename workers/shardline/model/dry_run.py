@@ -22,6 +22,8 @@ from shardline.model.checkpoint import Checkpoint
 from shardline.model.common import Common
 from shardline.model.config import ModelConfig
 from shardline.model.drafter import Drafter
+from shardline.model.encoder.bert import Bert
+from shardline.model.encoder.config import read_bert_config
 from shardline.model.header import TensorInfo
 from shardline.model.host import HEAD, TABLE, HostShare
 from shardline.model.layer import Layer
@@ -217,6 +219,12 @@ class DryRun:
             for config, weights in zip(self._config.layers, self._weights, strict=True)
         )
         return [firsts.setdefault(kind, layer) for layer, kind in enumerate(kinds)]
+
+
+def encoder_bytes(checkpoint: Checkpoint, dry: Dry, step_tokens: int) -> int:
+    """Of a stage that holds an encoder, with what any process on its device takes."""
+    encoder = Bert(checkpoint, read_bert_config(checkpoint), dry.stack, step_tokens)
+    return encoder.backend.memory_bytes() + dry.runtime_bytes
 
 
 def _hollow(checkpoint: Checkpoint) -> Checkpoint:

@@ -8,29 +8,40 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from shardline.kernels.backend import Backend
 from shardline.kernels.batch import Limits
+from shardline.kernels.stacks import MakeStack
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.drafter import DrafterSource
+from shardline.model.encoder.bert import Bert
+from shardline.model.encoder.config import is_encoder, read_bert_config
+from shardline.model.encoder.tower import Tower
 from shardline.model.errors import ModelError
 from shardline.model.families import read_config
 from shardline.model.file import ModelFile, Stamp
 from shardline.model.host import NO_SHARE, HostShare
+from shardline.model.projector import Projector
 from shardline.model.rope import RopeOverride
 from shardline.model.shard import Shard
 from shardline.worker.channels import Channels, Inbox, Network, Stopped
 from shardline.worker.devices import interconnect
 from shardline.worker.devices.names import CPU
+from shardline.worker.encoder_loop import EncoderLoop
 from shardline.worker.links import LinkBroken, Sink, SocketSink, SocketSource, Source
 from shardline.worker.loop import StageLoop
 from shardline.worker.phases import Phases
+from shardline.worker.tower import Features, Studio
 from shardline.worker.wire import Step
 
 if TYPE_CHECKING:
+    from shardline.kernels.cuda.device import Device
     from shardline.worker.nccl import NcclLink
 
 _CPU_NICENESS = 5
@@ -48,6 +59,7 @@ class StageSpec:
     threads: int
     host: HostShare = NO_SHARE
     drafter: DrafterSource | None = None  # which only the last stage loads
+    projector: Projector | None = None  # whose tower only the first stage loads
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,10 @@ class Stage:
         self._phases = Phases()
         self._device = ThreadPoolExecutor(1, "device")  # a back end is driven by one thread
         self._replier = ThreadPoolExecutor(1, "reply")
+        self._beside: ThreadPoolExecutor | None = None  # for a CPU's tower in a GPU's stage
+        self._card: Device | None = None
+        self._encoder: Bert | None = None  # in place of a shard
+        self._tower: Tower | None = None
         self._checkpoint: Checkpoint | None = None  # from `open_model` until it is loaded
         self._files: tuple[ModelFile, ...] = ()
         self._channels: Channels | None = None
@@ -110,10 +126,7 @@ class Stage:
         return [file.opened for file in self._files]
 
     def digests(self) -> list[str]:
-        def tick() -> None:
-            self._progress = replace(self._progress, ticks=self._progress.ticks + 1)
-
-        return [file.digest(tick) for file in self._files]
+        return [file.digest(self._tick) for file in self._files]
 
     def load(self) -> list[Stamp]:
         """Returns the files' stamps as they are afterwards."""
@@ -181,34 +194,82 @@ class Stage:
     def _load(self) -> None:
         spec = self._spec
         checkpoint = self._checkpoint or Checkpoint.open(spec.model)
-        config = read_config(checkpoint, spec.rope, spec.limits.context)
-        self._hidden = config.hidden
         self.import_libraries()
         self._phases.end("imports")
+        if is_encoder(checkpoint):
+            self._load_encoder(checkpoint)
+            return
+        config = read_config(checkpoint, spec.rope, spec.limits.context)
+        self._hidden = config.hidden
         backend = self._create_backend()
         self._phases.end("device")
         part = spec.layers, spec.index == 0, spec.last
         drafter = spec.drafter.open(checkpoint, config) if spec.drafter and spec.last else None
         self._shard = Shard(checkpoint, config, *part, backend, self._advance, spec.host, drafter)
         self._phases.end("kernels")
+        if spec.projector and spec.index == 0:
+            self._load_tower(spec.projector)
+            self._phases.end("tower")
 
-    def _create_backend(self) -> Backend:
+    def _load_encoder(self, checkpoint: Checkpoint) -> None:
+        config, make = read_bert_config(checkpoint), self._stack_maker(self._open_device())
+        self._phases.end("device")
+        self._encoder = Bert(checkpoint, config, make, self._spec.limits.step_tokens, self._advance)
+        self._phases.end("kernels")
+
+    def _load_tower(self, projector: Projector) -> None:
+        card = self._card
+        make = self._stack_maker(card if projector.offload else None)
+        load = partial(projector.load, make, lambda *_: self._tick())
+        if card and not projector.offload:
+            niceness = 0 if self._spec.host.matrices else _CPU_NICENESS  # or it is inherited
+            self._beside = ThreadPoolExecutor(1, "tower", os.nice, (niceness,))
+            self._tower = self._beside.submit(load).result()
+            return
+        self._tower = tower = load()
+        if card:  # so that the first picture does not wait for cuBLAS to start
+            side = tower.config.image_size or tower.config.row_side
+            tower.start(np.zeros((side, side, 3), np.uint8)).rows()
+
+    def _stack_maker(self, card: "Device | None") -> MakeStack:
+        if card:
+            from shardline.kernels.cuda.stack import CudaStack
+
+            return partial(CudaStack, device=card)
+        from shardline.kernels.cpu.stack import CpuStack
+
+        return partial(CpuStack, threads=self._spec.threads)
+
+    def _open_device(self) -> "Device | None":
+        """A GPU's stage gets its card."""
         spec = self._spec
         if spec.device == CPU or spec.host.matrices:
             # For this thread and the team that it starts. They fill every core, and the gateway
             # and engine must get in between.
             os.nice(_CPU_NICENESS)
         if spec.device == CPU:
+            return None
+        from shardline.kernels.cuda.device import Device
+
+        self._card = Device()
+        return self._card
+
+    def _create_backend(self) -> Backend:
+        spec, card = self._spec, self._open_device()
+        if card is None:
             from shardline.kernels.cpu.backend import CpuBackend
 
             return CpuBackend(spec.limits, self._hidden, spec.threads)
         if spec.host.matrices:
             from shardline.kernels.hybrid.backend import HybridBackend
 
-            return HybridBackend(spec.limits, self._hidden, spec.threads, spec.host.streams)
+            return HybridBackend(spec.limits, self._hidden, spec.threads, spec.host.streams, card)
         from shardline.kernels.cuda.backend import CudaBackend
 
-        return CudaBackend(spec.limits, self._hidden)
+        return CudaBackend(spec.limits, self._hidden, card)
+
+    def _tick(self) -> None:
+        self._progress = replace(self._progress, ticks=self._progress.ticks + 1)
 
     def _advance(self, loaded_bytes: int, total_bytes: int) -> None:
         if loaded_bytes != self._progress.loaded_bytes:
@@ -221,9 +282,12 @@ class Stage:
         channels = self._channels
         if channels is None:
             raise Stopped
-        source, sink = self._link(channels, wiring)
         engine = channels.outbox(wiring.engine)
-        loop = StageLoop(self._spec.index, self._shard, engine, source, sink)
+        loop = (
+            EncoderLoop(self._encoder, engine)
+            if self._encoder
+            else StageLoop(self._spec.index, self._shard, engine, *self._link(channels, wiring))
+        )
         replies = self._replier.submit(loop.reply)
         replies.add_done_callback(lambda _: channels.stop())
         try:
@@ -232,7 +296,9 @@ class Stage:
             replies.result()  # a fault of the device is raised here
             raise
 
-    def _link(self, channels: Channels, wiring: Wiring) -> tuple[Source | None, Sink | None]:
+    def _link(
+        self, channels: Channels, wiring: Wiring
+    ) -> tuple[Source | None, Sink | None, Features | None]:
         backend = self._shard.backend
         source: Source | None = None
         sink: Sink | None = None
@@ -244,9 +310,17 @@ class Stage:
             sink = self._nccl if rank.sends else None
         if source is None and self._spec.index > 0:
             source = SocketSource(backend, self._activations)
-        if sink is None and wiring.next_stage:
-            sink = SocketSink(backend, channels.outbox(wiring.next_stage))
-        return source, sink
+        # Features are added after layer i if there is a part i + 1.
+        layers, parts = self._spec.layers, self._spec.limits.picture_parts
+        passes_on, onward = layers.stop + 1 < parts, None
+        if wiring.next_stage and (sink is None or passes_on):
+            onward = channels.outbox(wiring.next_stage)
+            sink = sink or SocketSink(backend, onward)
+        features = None
+        if self._tower or layers.start + 1 < parts:
+            origin = Studio(self._tower, self._beside) if self._tower else self._activations
+            features = Features(origin, onward if passes_on else None)
+        return source, sink, features
 
     def _abort_nccl(self) -> None:
         # Steps then finish on whatever is in their buffers. So only `stop` may do this: by then,

@@ -16,6 +16,24 @@ _DTYPES = {name: t.dtype for name, t in vars(Batch()).items() if isinstance(t, n
 _FOR_LAST_STAGE = {field.name for field in fields(Batch) if field.metadata.get("last_stage")}
 
 
+class Slice(msgspec.Struct, frozen=True, array_like=True):
+    """A moment's work for the tower. With pixels it begins a picture, and gives up any other."""
+
+    id: int
+    size: tuple[int, int] = (0, 0)
+    pixels: bytes = b""
+    dropped: list[int] = []  # pictures whose rows no later step names
+
+
+class Inputs(msgspec.Struct, frozen=True, array_like=True):
+    """An encoder's step: whole inputs, end to end."""
+
+    tokens: bytes  # int32
+    types: bytes  # uint8
+    lengths: list[int]
+    poolings: list[int]  # GGUF's numbers
+
+
 class Step(msgspec.Struct, frozen=True, array_like=True):
     """A `Batch` on its way. An empty step only asks for a sign of life."""
 
@@ -23,6 +41,10 @@ class Step(msgspec.Struct, frozen=True, array_like=True):
     pooled: list[tuple[int, int]] = []  # (start, stop): rows to sum after the final norm
     # Steps of the last stage's drafter, which come first. There need be no other tables.
     passes: list["Step"] = []
+    # For the first stage: a picture's id, and the start and stop of its rows in `Batch.pictured`.
+    pictures: list[tuple[int, int, int]] = []
+    tower: Slice | None = None  # such a step has nothing else, and goes to the first stage only
+    inputs: Inputs | None = None
 
     @classmethod
     def of(
@@ -34,7 +56,8 @@ class Step(msgspec.Struct, frozen=True, array_like=True):
         )
 
     def without_outputs(self) -> "Step":
-        return Step({name: t for name, t in self.tables.items() if name not in _FOR_LAST_STAGE})
+        tables = {name: t for name, t in self.tables.items() if name not in _FOR_LAST_STAGE}
+        return Step(tables, pictures=self.pictures)
 
     def batch(self) -> Batch:
         tables: dict[str, Any] = {
@@ -48,16 +71,17 @@ class StepResult(msgspec.Struct, frozen=True, array_like=True):
     tokens: list[int] = []  # one per output
     # By index in `tokens`: the chosen token's log-probability, the top tokens, and theirs.
     logprobs: dict[int, tuple[float, list[int], list[float]]] = {}
-    sums: list[bytes] = []  # float32, one per range in `Step.pooled`
+    sums: list[bytes] = []  # float32, one per range in `Step.pooled`, or per input
     drafts: list[list[int]] = []  # the tokens of each of `Step.passes`
 
 
 class Reply(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    """Every stage answers every step, so the engine can tell which one is late."""
+    """Every stage answers every step that it gets, so the engine can tell which one is late."""
 
     stage: int
     memory_bytes: int
-    steps: int = 0  # 1, or 0 for a sign of life
+    steps: int = 0  # 1, or 0 for a sign of life or a slice
     busy_seconds: float = 0.0
     link_seconds: float = 0.0
     result: StepResult | None = None  # from the last stage
+    encoded: bool | None = None  # for a `Slice`: whether its picture's rows are now there

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from shardline.engine.placement.errors import PlacementError
 from shardline.worker.devices.gpus import Gpu
 from shardline.worker.devices.inventory import Inventory
 from shardline.worker.devices.names import CPU
@@ -54,6 +55,20 @@ def list_devices(nodes: Sequence[Inventory]) -> tuple[list[Device], list[Device]
             )
             gpus.append(Device(name, label, own or system, node, gpu))
     return cpus, gpus
+
+
+def named_gpu(gpus: Sequence[Device], name: str) -> Device:
+    for gpu in gpus:
+        if gpu.name == name:
+            return gpu
+    found = ", ".join(gpu.label for gpu in gpus) or "none"
+    raise PlacementError(f"There is no {name}. GPUs found: {found}. -dev none uses the CPU.")
+
+
+def main_gpu(gpus: Sequence[Device], index: int) -> Device:
+    if index >= len(gpus):
+        raise PlacementError(f"-mg {index} is past the last GPU, which is {len(gpus) - 1}.")
+    return gpus[index]
 
 
 def _where(node: Inventory) -> str:

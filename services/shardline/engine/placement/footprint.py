@@ -15,6 +15,7 @@ from shardline.kernels.dry import Dry, DryCpu, DryGpu
 from shardline.model.costs import ModelCosts
 from shardline.model.dry_run import Held
 from shardline.model.host import HEAD, NO_SHARE, TABLE, HostShare
+from shardline.model.projector import Projector, tower_bytes
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,12 @@ class Footprint:
         limits: Limits,
         threads: int | None = None,
         offload: Offload | None = None,
+        projector: Projector | None = None,
     ) -> None:
         """`threads` are those of each CPU stage, if not all of its node's."""
         self._costs, self._limits, self._threads = costs, limits, threads
         self.offload = offload or Offload()
+        self._projector = projector
         self.last_cut = costs.config.last_cut
         self._read = _sums(layer.read_bytes for layer in costs.layers)
         self._held, self._other = cache(self._held_sums), cache(self._other_bytes)
@@ -64,6 +67,7 @@ class Footprint:
     def held_bytes(self, stage: Assignment) -> int:
         """Weights, caches when full, and scratch."""
         device, held = stage.device, self._layer_bytes(stage) + self._padding_bytes(stage)
+        held += self.picture_bytes(stage).card
         if self.uses_cpu(stage) and device.is_gpu:
             return held + self._hybrid(stage.host, stage.first, stage.last).card
         threads = self._threads or device.node.threads
@@ -75,10 +79,28 @@ class Footprint:
 
     def host_bytes(self, stage: Assignment) -> int:
         """What a GPU's stage holds in system memory."""
+        pictures = self.picture_bytes(stage).host
         if not stage.host:
-            return 0
+            return pictures
         other = self._hybrid(stage.host, stage.first, stage.last) if self.uses_cpu(stage) else None
-        return _between(self._moved(stage.host).host, stage.layers) + (other.host if other else 0)
+        moved = _between(self._moved(stage.host).host, stage.layers)
+        return pictures + moved + (other.host if other else 0)
+
+    def picture_bytes(self, stage: Assignment) -> Held:
+        """The tower, the rows that are kept, and a step's copy of them. A CPU is its own card."""
+        if not (stage.first and (projector := self._projector)):
+            return Held(0, 0)
+        row_bytes = 4 * projector.parts * self._costs.config.hidden
+        rows = row_bytes * (projector.held_rows + self._limits.step_tokens)
+        if stage.device.is_gpu and projector.offload:
+            return Held(tower_bytes(projector, DryGpu()), rows)
+        both = rows + tower_bytes(projector, DryCpu(self._threads or stage.device.node.threads))
+        return Held(0, both) if stage.device.is_gpu else Held(both, 0)
+
+    def has_team(self, stage: Assignment) -> bool:
+        """Whether any of its work is the CPU's."""
+        has_tower = stage.first and self._projector and not self._projector.offload
+        return bool(has_tower) or self.uses_cpu(stage)
 
     def uses_cpu(self, stage: Assignment) -> bool:
         if not (stage.device.is_gpu and stage.host):

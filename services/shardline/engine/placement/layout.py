@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import cycle, islice
 
-from shardline.engine.placement.devices import Device, Memory, list_devices
+from shardline.engine.placement.devices import Device, Memory, list_devices, main_gpu, named_gpu
 from shardline.engine.placement.errors import PlacementError, spell_bytes
 from shardline.engine.placement.footprint import Assignment, Layout
 from shardline.engine.placement.offload import Offload
@@ -74,11 +74,7 @@ class LayoutChooser:
         return front + self._split(gpus, self._gpu_units, shares)
 
     def _gpu(self, name: str) -> Device:
-        for gpu in self._gpus:
-            if gpu.name == name:
-                return gpu
-        found = ", ".join(gpu.label for gpu in self._gpus) or "none"
-        raise PlacementError(f"There is no {name}. GPUs found: {found}. -dev none uses the CPU.")
+        return named_gpu(self._gpus, name)
 
     def _check_override_devices(self) -> None:
         known = [gpu.name for gpu in self._gpus]
@@ -90,10 +86,7 @@ class LayoutChooser:
                 )
 
     def _main_gpu(self, gpus: Sequence[Device]) -> Device:
-        index = self._settings.single_gpu or 0
-        if index >= len(gpus):
-            raise PlacementError(f"-mg {index} is past the last GPU, which is {len(gpus) - 1}.")
-        return gpus[index]
+        return main_gpu(gpus, self._settings.single_gpu or 0)
 
     def _split(
         self, devices: Sequence[Device], units: range, shares: Sequence[float] = ()

@@ -60,7 +60,7 @@ class Planner:
             memory: self._spare(memory, fit.needed[memory]) / sharers[memory] for memory in sharers
         }
         teams = Counter(
-            s.device.system_memory for layout in fit.layouts for s in layout if least.uses_cpu(s)
+            s.device.system_memory for layout in fit.layouts for s in layout if least.has_team(s)
         )
         cores = {node.node: node.threads for node in nodes}
         threads = {
@@ -173,14 +173,18 @@ class Planner:
             node, gpu = stage.device.node, stage.device.gpu
             plan = StagePlan(CPU, stage.layers, footprint.held_bytes(stage), node=node.node)
             plan = replace(plan, page_bytes=footprint.page_bytes(stage))
-            if footprint.uses_cpu(stage):
+            plan = replace(plan, tower_bytes=sum(footprint.picture_bytes(stage)))
+            if footprint.has_team(stage):
                 plan = replace(plan, threads=threads[node.node])
             if gpu is None:
                 stages.append(plan)
                 continue
             if host_bytes := footprint.host_bytes(stage):
                 host = footprint.own_share(stage)
-                on_host = describe(host, stage.layers, self.costs)
+                parts = [describe(host, stage.layers, self.costs)]
+                if stage.first and (projector := self.settings.projector):
+                    parts += ["vision tower"] * (not projector.offload) + ["pictures' rows"]
+                on_host = ", ".join(filter(None, parts))
                 plan = replace(plan, host=host, host_bytes=host_bytes, on_host=on_host)
             queues = decide_launch_queues(
                 self.settings.launch_queues, distinct_gpus, node.tegra, node.launch_queues
@@ -192,7 +196,8 @@ class Planner:
             doubtful = max(DOUBTFUL_STATE_BYTES // state_bytes, LEAST_DOUBTFUL_SNAPSHOTS)
         limits, spare_pages = self._sizer.limits(sizes), self._sizer.spare_pages(sizes)
         shared, speculation = sizes.shared_step_tokens, self.settings.speculation
-        return ReplicaPlan(tuple(stages), limits, spare_pages, shared, doubtful, speculation)
+        sized = limits, spare_pages, shared, doubtful
+        return ReplicaPlan(tuple(stages), *sized, speculation, self.settings.projector)
 
     def _widenings(self) -> Iterator[str]:
         for widening in self.costs.widened:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from shardline.engine.placement.patterns import EXPERTS, first_layers, is_expert
 from shardline.engine.placement.sizing import Sizer
@@ -24,6 +25,9 @@ def remedies(sizer: Sizer, nodes: Sequence[Inventory], fits: Callable[..., bool]
     if not settings.needs_gpus:
         return
     if not all(gpu.problem for node in nodes for gpu in node.gpus):
+        projector = settings.projector
+        if projector and projector.offload and fits(projector=replace(projector, offload=False)):
+            yield "--no-mmproj-offload"
         yield from _offloads(sizer, fits)
     if fits(devices=(CPU,)):
         yield "-dev none"

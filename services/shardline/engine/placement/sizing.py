@@ -54,7 +54,10 @@ class Sizer:
         )
 
     def limits(self, sizes: Sizes) -> Limits:
-        step_tokens = max(sizes.step_tokens, sizes.running)
+        projector = self.settings.projector
+        # A picture whose rows see each other must fit one step, beside all decodes.
+        whole_rows = projector.most_rows if projector and projector.whole else 0
+        step_tokens = max(sizes.step_tokens, sizes.running + whole_rows)
         return Limits(
             step_tokens=step_tokens,
             outputs=min(max(sizes.running, LEAST_OUTPUTS), step_tokens),
@@ -64,6 +67,8 @@ class Sizer:
             kv_type=self.settings.kv_type,
             snapshot_pages=self.costs.snapshot_pages,
             drafts=self.settings.speculation.most,
+            picture_parts=projector.parts if projector else 0,
+            whole_pictures=whole_rows > 0,
         )
 
     def spare_pages(self, sizes: Sizes) -> int:
@@ -78,7 +83,8 @@ class Sizer:
         return replace(least, step_tokens=self._capped(STREAMED_STEP_TOKENS))
 
     def footprint(self, sizes: Sizes, offload: Offload | None = None) -> Footprint:
-        return Footprint(self.costs, self.limits(sizes), self.settings.threads, offload)
+        threads, projector = self.settings.threads, self.settings.projector
+        return Footprint(self.costs, self.limits(sizes), threads, offload, projector)
 
     def grow(self, layout: Layout, least: Sizes, spare: Mapping[Memory, float]) -> Sizes:
         """Spend spare bytes on each size in turn. A share is of them all, earlier spending too."""

@@ -2,10 +2,13 @@
 
 from array import array
 from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
+from shardline.engine.scheduling.album import Album, places
 from shardline.engine.scheduling.sequence import Sequence
 from shardline.kernels import records
 from shardline.kernels.batch import EDIT, FILTER, LAST_SAMPLE, OUTPUT, REPEAT, SEQUENCE, Batch, Ints
@@ -52,6 +55,9 @@ class StepBuilder:
         self._repeats = bytearray()
         self._masks: list[bytes] = []
         self._pooled: list[tuple[int, int]] = []
+        self._albums: list[tuple[int, Album]] = []  # each with its sequence's index
+        self._pictures: list[tuple[int, int, int]] = []
+        self._pictured = array("i")
 
     def add_decode(self, sequence: Sequence) -> None:
         position, tokens = sequence.scheduled, sequence.tokens
@@ -79,16 +85,19 @@ class StepBuilder:
         self._tokens.extend(sequence.tokens[start:stop])
         self.prompt_rows += count
         self.chunks.append((sequence, count))
+        if album := sequence.album:
+            for index, own in album.runs(start, stop):
+                self._pictures.append((album.id(index), own.start, own.stop))
+                first = row + album.pictures[index].start - start
+                self._pictured.extend(range(first + own.start, first + own.stop))
         if sequence.scoring:
             # After a pre-emption, some scores are known already.
             missing = range(max(start, len(sequence.scores)), min(stop, len(sequence.tokens) - 1))
             self._add_scores(sequence, row - start, missing)
 
         last = stop == sequence.prefill_end
-        pooling = sequence.request.pooling
-        if pooling == "mean" or (pooling and last):
-            self._pooled.append((row if pooling == "mean" else row + count - 1, row + count))
-            self.sums.append((sequence, sequence.turn))
+        if sequence.request.pooling:
+            self._add_pooled(sequence, range(row, row + count), start == 0, last)
         if last and stop < sequence.final_length:
             self._add_sample(sequence, row + count - 1, stop - 1)
         elif last:
@@ -110,7 +119,26 @@ class StepBuilder:
             moves=moves,
             moved=moved,
         )
-        return Step.of(batch, self._pooled, self.passes)
+        if not self._albums:
+            return Step.of(batch, self._pooled, self.passes)
+        pictured = np.frombuffer(self._pictured, np.int32)
+        batch = replace(batch, places=places(batch.sequences, self._albums), pictured=pictured)
+        step = Step.of(batch, self._pooled, self.passes)
+        return msgspec.structs.replace(step, pictures=self._pictures)
+
+    def _add_pooled(self, sequence: Sequence, rows: range, first: bool, last: bool) -> None:
+        """The chunk may be the prompt's `first`, and its `last`."""
+        match sequence.request.pooling:
+            case "none":
+                sums = [(row, row + 1) for row in rows]
+            case "mean":
+                sums = [(rows.start, rows.stop)]
+            case "cls":
+                sums = [(rows.start, rows.start + 1)] * first
+            case _:
+                sums = [(rows.stop - 1, rows.stop)] * last
+        self._pooled += sums
+        self.sums += [(sequence, sequence.turn)] * len(sums)
 
     def _add_verification(self, sequence: Sequence, draft: list[int]) -> None:
         """Each row is sampled as if the draft before it were the sequence's own."""
@@ -125,7 +153,7 @@ class StepBuilder:
             mask = sequence.masks_ahead[place - 1] if sequence.constrained else None
             self._add_output(sequence, row + place, position + place, mask)
         if sequence.edits:
-            sequence.edits.at(tokens, position)  # which takes the draft out of its counts
+            sequence.edits.at(*sequence.text(position))  # which takes the draft out of its counts
         del tokens[position + 1 :]
         sequence.repeats, sequence.verifying = repeats, True
 
@@ -141,6 +169,8 @@ class StepBuilder:
         )
         self._sequences.append(_pack_sequence(*record))
         self._pages += sequence.pages
+        if sequence.album:
+            self._albums.append((self.num_sequences, sequence.album))
         self.num_sequences += 1
         sequence.scheduled += count - tentative
         sequence.replay = 0
@@ -153,7 +183,7 @@ class StepBuilder:
     def _add_output(self, sequence: Sequence, row: int, position: int, mask: bytes | None) -> None:
         first_edit = len(self._edits) // EDIT.itemsize
         if sequence.edits:
-            self._edits += sequence.edits.at(sequence.tokens, position)
+            self._edits += sequence.edits.at(*sequence.text(position))
         fields, filters = sequence.chain.at(position)
         if filters:
             fields = fields | self._add_filters(sequence, filters, position)
@@ -176,7 +206,7 @@ class StepBuilder:
         fields = {"filters": len(self._filters) // FILTER.itemsize}
         self._filters += filters
         if sequence.repeats:
-            repeats = sequence.repeats.at(sequence.tokens, position)
+            repeats = sequence.repeats.at(*sequence.text(position))
             fields["repeats"] = len(self._repeats) // REPEAT.itemsize
             fields["num_repeats"] = len(repeats)
             self._repeats += repeats.tobytes()

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from shardline.engine.plan import ReplicaPlan
 from shardline.engine.scheduling.history import History
 from shardline.engine.scheduling.keeper import Keeper
-from shardline.engine.scheduling.keys import common_pages, extend_keys, pages_for
+from shardline.engine.scheduling.keys import common_pages, pages_for
 from shardline.engine.scheduling.pool import Pool
 from shardline.engine.scheduling.sequence import Sequence
 from shardline.engine.scheduling.snapshot import Snapshot
@@ -46,6 +46,7 @@ class Cache:
             if other.mask is not None and (common := self._shared_ahead(other, sequence)):
                 offered = common * PAGE_TOKENS
                 if self._keeper:
+                    offered = other.past_picture(offered)
                     offered = max((p for p in other.snapshot_points if p <= offered), default=0)
                 pages, snapshot, _ = self._look_up(sequence)
                 if offered > _position(pages, snapshot):
@@ -108,7 +109,7 @@ class Cache:
         sequence.halt()
 
     def _publish_from(self, sequence: Sequence, start: int) -> None:
-        extend_keys(sequence.keys, sequence.tokens, sequence.request.cache_scope)
+        sequence.extend_keys()
         new = slice(start, min(sequence.scheduled // PAGE_TOKENS, len(sequence.keys)))
         if known := self.pool.publish(sequence.keys[new], sequence.pages[new]):
             sequence.common = max(sequence.common, start + known)
@@ -171,7 +172,7 @@ class Cache:
         if not sequence.reads_cache:
             return 0
         if len(sequence.keys) < len(sequence.tokens) // PAGE_TOKENS:
-            extend_keys(sequence.keys, sequence.tokens, sequence.request.cache_scope)
+            sequence.extend_keys()
         return (len(sequence.tokens) - 1) // PAGE_TOKENS  # the last row must run
 
 

@@ -27,7 +27,8 @@ class Keeper:
     def find(self, sequence: Sequence, pages: int) -> Snapshot | None:
         """The latest that it can go on from, given that so many of its pages are known."""
         for key in filter(self._pool.snapshots.__contains__, reversed(sequence.keys[:pages])):
-            if usable := [s for s in self._pool.snapshots[key] if s.leads_into(sequence.tokens)]:
+            usable = [s for s in self._pool.snapshots[key] if s.leads_into(sequence.tokens)]
+            if usable := [s for s in usable if _is_told_apart(sequence, s.position)]:
                 return max(usable, key=lambda snapshot: snapshot.position)
         return None
 
@@ -41,21 +42,21 @@ class Keeper:
             self._doubtful.pop(resumed, None)
         if not sequence.request.cache_prompt:
             return
-        if sequence.prompt_pages * PAGE_TOKENS > sequence.scheduled:
-            sequence.snapshot_points = [sequence.prompt_pages * PAGE_TOKENS]
+        if sequence.anchor_point > sequence.scheduled:
+            sequence.snapshot_points = [sequence.anchor_point]
         if not (resumed and resumed.role == Role.TURN):  # or it only parts from its last reply
             self.plan_branch(sequence, matched)
 
     def plan_branch(self, sequence: Sequence, pages: int) -> None:
         """Have it leave a snapshot for a prompt that shares so many pages, unless one is near."""
-        position, points = pages * PAGE_TOKENS, sequence.snapshot_points
+        position, points = sequence.past_picture(pages * PAGE_TOKENS), sequence.snapshot_points
         before = max(point for point in (0, sequence.scheduled, *points) if point <= position)
         ahead = sequence.scheduled < position < sequence.prefill_end
         if ahead and position - before >= _LEAST_BRANCH_TOKENS and sequence.request.cache_prompt:
             sequence.snapshot_points = sorted([*points, position])
 
     def pass_point(self, sequence: Sequence) -> None:
-        if sequence.snapshot_points.pop(0) != sequence.prompt_pages * PAGE_TOKENS:
+        if sequence.snapshot_points.pop(0) != sequence.anchor_point:
             if branch := self._take(sequence, Role.BRANCH):
                 self._pool.touch(branch, Worth.MINOR if sequence.passing else Worth.FULL)
             return
@@ -113,6 +114,8 @@ class Keeper:
 
     def _take(self, sequence: Sequence, role: Role) -> Snapshot | None:
         position = sequence.scheduled
+        if not _is_told_apart(sequence, position):
+            return None
         pages = position // PAGE_TOKENS
         key, tail = sequence.keys[pages - 1], sequence.tokens[pages * PAGE_TOKENS : position]
         for twin in self._pool.snapshots.get(key, ()):
@@ -138,3 +141,8 @@ class Keeper:
             self._doubtful[snapshot] = None
             if len(self._doubtful) > self._most_doubtful:
                 self._pool.drop(self._doubtful.popitem(last=False)[0])
+
+
+def _is_told_apart(sequence: Sequence, position: int) -> bool:
+    """Whether a key and a tail say all that came before. A tail's tokens do not show pixels."""
+    return not (sequence.album and sequence.album.begins_in_tail(position))

@@ -47,6 +47,7 @@ class Prompts:
         outputs = self._plan.limits.outputs - builder.decode_rows
         if rows <= 0 or outputs <= 0:
             return []
+        room = self._plan.limits.step_tokens - builder.decode_rows
         if self._spreads:
             rows = min(rows, self._share(prefilling))
         if ahead and self._pauses(builder, prefilling, ahead):
@@ -69,14 +70,14 @@ class Prompts:
                 if ahead and ahead.prompt_rows > _FEW_ROWS and self._paces:
                     return []  # whoever comes until then would wait for both
                 rows = wide
-            if count := chunk_size(sequence, rows, outputs):
+            if count := chunk_size(sequence, rows, outputs, room):
                 chunks[sequence] = count
-                rows -= count
+                rows, room = rows - count, room - count
                 outputs -= count if sequence.scoring else 1
             if rows <= 0 or outputs <= 0:
                 break
         if not (chunks or builder.decode_rows):
-            sizes = ((each, chunk_size(each, rows, outputs)) for each in arriving)
+            sizes = ((each, chunk_size(each, rows, outputs, room)) for each in arriving)
             chunks = dict(islice((chunk for chunk in sizes if chunk[1]), 1))
         if chunks:
             # What is left of a step is no turn for a long prompt.
@@ -157,11 +158,13 @@ class Prompts:
         return max(_SMALLEST_SHARE, backlog // spread)
 
 
-def chunk_size(sequence: Sequence, rows: int, outputs: int) -> int:
+def chunk_size(sequence: Sequence, rows: int, outputs: int, room: int = 0) -> int:
+    """To keep a picture whole, it may take more than `rows`, up to `room`."""
     if sequence.mask is None:
         return 0
     end = sequence.snapshot_points[0] if sequence.snapshot_points else sequence.prefill_end
-    return min(end - sequence.scheduled, min(rows, outputs) if sequence.scoring else rows)
+    count = min(end - sequence.scheduled, min(rows, outputs) if sequence.scoring else rows)
+    return sequence.album.chunk(sequence.scheduled, count, room) if sequence.album else count
 
 
 def _left(sequence: Sequence) -> int:

@@ -1,11 +1,13 @@
 """Where drafts come from: the sequence's own text, an MTP block, or a draft model."""
 
 from array import array
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
 from shardline.engine.plan import Drafting
+from shardline.engine.scheduling.album import Album, places
 from shardline.engine.scheduling.builder import StepBuilder
 from shardline.engine.scheduling.controller import Offer
 from shardline.engine.scheduling.pool import Pool
@@ -31,7 +33,7 @@ class Ngrams:
         self._most = most
 
     def offer(self, sequence: Sequence, most: int) -> Offer:
-        tokens, chances = sequence.matches.propose(sequence.tokens, min(most, self._most))
+        tokens, chances = sequence.matches.propose(sequence.text()[0], min(most, self._most))
         return Offer(chances, tokens)
 
 
@@ -69,7 +71,7 @@ class Drafter:
         self, builder: StepBuilder, wanted: dict[Sequence, int]
     ) -> dict[Sequence, list[int]]:
         """Returns the drafts as placeholders. A sequence that is still catching up has none."""
-        passes = [_Pass() for _ in range(max(wanted.values()))]
+        passes = [_Pass(self._drafting.is_block) for _ in range(max(wanted.values()))]
         drafts: dict[Sequence, list[int]] = {}
         room = self._most_rows
         for sequence in sorted(wanted, key=lambda each: each.scheduled - self._seen(each)):
@@ -115,15 +117,20 @@ class Drafter:
 
 
 class _Pass:
-    def __init__(self) -> None:
+    def __init__(self, sees_pictures: bool) -> None:
+        """To a draft model, a picture is only the tokens that hold its place."""
+        self._sees_pictures = sees_pictures
         self.tokens: list[int] = []
         self._sequences: list[records.Sequence] = []
         self._pages = array("i")
         self._outputs: list[records.Output] = []
+        self._albums: list[tuple[int, Album]] = []
 
     def add(self, sequence: Sequence, position: int, tokens: list[int], unsure: int = 0) -> None:
         """`unsure` counts the drafted tokens so far, which its recurrent state must not keep."""
         place = len(self.tokens), len(tokens), position, sequence.slot, len(self._pages)
+        if sequence.album:
+            self._albums.append((len(self._sequences), sequence.album))
         self._sequences.append(records.Sequence(*place, max(unsure - 1, 0), unsure))
         self.tokens += tokens
         self._pages += sequence.pages
@@ -142,4 +149,6 @@ class _Pass:
             np.frombuffer(self._pages, np.int32),
             np.array(self._outputs, OUTPUT),
         )
+        if self._albums and self._sees_pictures:
+            batch = replace(batch, places=places(batch.sequences, self._albums))
         return Step.of(batch, [])

@@ -8,9 +8,10 @@ from typing import Literal
 import numpy as np
 
 from shardline.engine.plan import ReplicaPlan
-from shardline.engine.request import Request, TokenLogprobs, Update
+from shardline.engine.request import NOT_FINITE, Request, TokenLogprobs, Update
 from shardline.engine.scheduling.builder import StepBuilder, Verification
 from shardline.engine.scheduling.cache import Cache
+from shardline.engine.scheduling.gallery import Gallery
 from shardline.engine.scheduling.prompts import Chunk, Prompts, chunk_size
 from shardline.engine.scheduling.sequence import Sequence
 from shardline.engine.scheduling.speculator import Speculator
@@ -21,6 +22,7 @@ from shardline.worker.wire import Step, StepResult
 Finish = Literal["stop", "length", "error"]
 
 _NO_TOKEN_ERROR = "The model's logits were not finite, or the request allowed no token."
+_MOST_ROWS_BYTES = 256 << 20  # of a vector for every token, which travel as one message
 
 
 class Scheduler:
@@ -40,6 +42,7 @@ class Scheduler:
         self._prompts = Prompts(plan, self._cache, self._waiting)
         self._speculator = Speculator(plan, self._pool, counters)
         self._recurrent = plan.recurrent
+        self._gallery = plan.projector and Gallery(plan.projector)
         self._settling: list[Sequence] = []  # ended, but with rows to replay before a snapshot
         self._alone: Sequence | None = None
         self._in_flight: deque[StepBuilder] = deque()
@@ -65,7 +68,12 @@ class Scheduler:
         self, id: int, request: Request, emitted: list[int], now: float, alone: bool = False
     ) -> None:
         """A sequence that runs `alone` has every step to itself until its next token."""
-        sequence = Sequence(id, next(self._numbers), request, emitted, self._limits.context, now)
+        if refusal := self._refusal(request):
+            self._updates[id] = Update(finish="error", error=refusal)
+            return
+        album = self._gallery.album(request) if self._gallery and request.pictures else None
+        number, context = next(self._numbers), self._limits.context
+        sequence = Sequence(id, number, request, emitted, context, now, album)
         self._sequences[id] = self._waiting[id] = sequence
         if alone:
             self._alone = sequence
@@ -90,13 +98,71 @@ class Scheduler:
         if sequence := self._sequences.get(id):
             update = self._update(sequence)
             update.finish, update.error = finish, error
-            self._remove(sequence, sound=error != _NO_TOKEN_ERROR)
+            self._remove(sequence, sound=error not in (_NO_TOKEN_ERROR, NOT_FINITE))
 
     def take_updates(self) -> dict[int, Update]:
         updates, self._updates = self._updates, {}
         return updates
 
     def schedule(self, now: float) -> Step | None:
+        """The tower's slices come between steps, and `complete_slice` takes their answers."""
+        step = self._schedule_model(now)
+        if step is None and self._gallery:
+            running = [each for each in self._running if self._alone in (None, each)]
+            if work := self._gallery.next_slice(running):
+                return Step(tower=work)
+        return step
+
+    def complete_slice(self, finished: bool, seconds: float) -> None:
+        assert self._gallery
+        self._gallery.take(finished)
+        self._counters.pictures += finished
+        self._counters.prompt_seconds += seconds
+
+    def complete(self, result: StepResult, seconds: float) -> list[tuple[int, list[int]]]:
+        """Take the result of the oldest step in flight, which added so long to the busy time.
+
+        Returns the id and the new tokens of each sequence that now waits for a mask.
+        """
+        builder = self._in_flight.popleft()
+        self._count(builder, seconds)
+        for sequence, turn, outputs in builder.scores:
+            if sequence.turn == turn:
+                self._take_scores(sequence, result, outputs)
+        for (sequence, turn), data in zip(builder.sums, result.sums, strict=True):
+            if sequence.turn == turn:
+                self._take_sum(sequence, data)
+        news = [(each, 0) for each in self._speculator.take(builder, result, seconds)]
+        for sequence, turn, output in builder.samples:
+            if sequence.turn == turn:
+                self._take_sample(sequence, result, output, result.tokens[output])
+                if sequence.constrained:
+                    news.append((sequence, 1))
+        for each in builder.verifications:
+            if each.sequence.turn == each.turn:
+                news.append((each.sequence, self._take_verified(each, result)))
+        unmasked = []
+        for sequence, new in news:
+            if sequence.constrained and sequence.id in self._sequences:
+                sequence.mask = None
+                unmasked.append(
+                    (sequence.id, sequence.tokens[len(sequence.tokens) - new :].tolist())
+                )
+        for sequence, turn in builder.endings:
+            if sequence.turn == turn:
+                self._end_prompt(sequence)
+        return unmasked
+
+    # Building a step
+
+    def _refusal(self, request: Request) -> str | None:
+        if request.pictures and not self._gallery:
+            return "The model has no projector for pictures."
+        if request.pictures and request.score_prompt:
+            return "A prompt with pictures cannot be scored."
+        return "Only an encoder's head gives a rank." if request.pooling == "rank" else None
+
+    def _schedule_model(self, now: float) -> Step | None:
         # A step for each stage, or with one stage a second that waits on the device.
         if len(self._in_flight) >= max(self._num_stages, 2):
             return None
@@ -131,43 +197,6 @@ class Scheduler:
             self._cache.publish(sequence)
         self._in_flight.append(builder)
         return step
-
-    def complete(self, result: StepResult, seconds: float) -> list[tuple[int, list[int]]]:
-        """Take the result of the oldest step in flight, which added so long to the busy time.
-
-        Returns the id and the new tokens of each sequence that now waits for a mask.
-        """
-        builder = self._in_flight.popleft()
-        self._count(builder, seconds)
-        for sequence, turn, outputs in builder.scores:
-            if sequence.turn == turn:
-                self._take_scores(sequence, result, outputs)
-        for (sequence, turn), data in zip(builder.sums, result.sums, strict=True):
-            if sequence.turn == turn:
-                rows = np.frombuffer(data, np.float32).astype(np.float64)
-                sequence.pooled = rows if sequence.pooled is None else sequence.pooled + rows
-        news = [(each, 0) for each in self._speculator.take(builder, result, seconds)]
-        for sequence, turn, output in builder.samples:
-            if sequence.turn == turn:
-                self._take_sample(sequence, result, output, result.tokens[output])
-                if sequence.constrained:
-                    news.append((sequence, 1))
-        for each in builder.verifications:
-            if each.sequence.turn == each.turn:
-                news.append((each.sequence, self._take_verified(each, result)))
-        unmasked = []
-        for sequence, new in news:
-            if sequence.constrained and sequence.id in self._sequences:
-                sequence.mask = None
-                unmasked.append(
-                    (sequence.id, sequence.tokens[len(sequence.tokens) - new :].tolist())
-                )
-        for sequence, turn in builder.endings:
-            if sequence.turn == turn:
-                self._end_prompt(sequence)
-        return unmasked
-
-    # Building a step
 
     def _add_decodes(self, builder: StepBuilder) -> list[Sequence]:
         """Returns the running sequences that have prompt tokens left."""
@@ -242,7 +271,9 @@ class Scheduler:
     def _choose_alone(self, sequence: Sequence, now: float) -> list[Chunk]:
         while not sequence.running and not self._admit(sequence, 0, now):
             self._preempt_youngest()
-        rows = chunk_size(sequence, self._usual_rows, self._limits.outputs)
+        rows = chunk_size(
+            sequence, self._usual_rows, self._limits.outputs, self._limits.step_tokens
+        )
         return [(sequence, rows)] if rows else []
 
     # Taking a result
@@ -289,15 +320,24 @@ class Scheduler:
         else:
             sequence.scores += [TokenLogprobs(*result.logprobs[output]) for output in outputs]
 
+    def _take_sum(self, sequence: Sequence, data: bytes) -> None:
+        sequence.pooled.append(data)
+        if len(sequence.pooled) * len(data) > _MOST_ROWS_BYTES:
+            limit = f"{_MOST_ROWS_BYTES >> 20} MiB"
+            self.end(sequence.id, "error", f"The input's vectors pass {limit}. Pool them.")
+
     def _end_prompt(self, sequence: Sequence) -> None:
         update = self._update(sequence)
         update.prompt_logprobs = sequence.scores
-        if sequence.pooled is not None:
-            if not np.isfinite(sequence.pooled).all():
-                self.end(sequence.id, "error", _NO_TOKEN_ERROR)
+        if sequence.pooled:
+            sums = np.frombuffer(b"".join(sequence.pooled), np.float32)
+            if not np.isfinite(sums).all():
+                self.end(sequence.id, "error", NOT_FINITE)
                 return
-            rows = len(sequence.tokens) if sequence.request.pooling == "mean" else 1
-            update.embedding = (sequence.pooled / rows).astype(np.float32).tobytes()
+            if sequence.request.pooling == "mean":
+                total = sums.reshape(len(sequence.pooled), -1).sum(0, np.float64)
+                sums = (total / len(sequence.tokens)).astype(np.float32)
+            update.embedding = sums.tobytes()
         self.end(sequence.id, "length")
 
     def _count(self, builder: StepBuilder, seconds: float) -> None:

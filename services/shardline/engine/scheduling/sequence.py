@@ -2,12 +2,11 @@
 
 from array import array
 
-import numpy as np
-from numpy.typing import NDArray
-
 from shardline.engine.request import Request, TokenLogprobs
+from shardline.engine.scheduling.album import Album
 from shardline.engine.scheduling.chain import Chain
 from shardline.engine.scheduling.edits import Edits
+from shardline.engine.scheduling.keys import extend_keys
 from shardline.engine.scheduling.matches import Matches
 from shardline.engine.scheduling.repeats import Repeats
 from shardline.engine.scheduling.snapshot import Snapshot
@@ -32,7 +31,7 @@ class Sequence:
         *("prompt_pages", "returned", "passing", "chain", "edits", "repeats", "num_logprobs"),
         *("constrained", "mask", "looks_ahead", "scoring", "scores", "reads_cache", "turn"),
         *("slot", "pages", "scheduled", "inherited", "published", "common", "known", "restored"),
-        *("prefill_end", "snapshot_points", "resumed", "anchor", "pooled"),
+        *("prefill_end", "snapshot_points", "resumed", "anchor", "pooled", "album"),
         *("replay", "verifying", "draft", "masks_ahead", "followed", "matches", "by_drafter"),
     )
 
@@ -44,10 +43,12 @@ class Sequence:
         emitted: list[int],
         context: int,
         arrived: float,
+        album: Album | None = None,
     ) -> None:
         self.id = id
         self.number = number  # in the order of arrival
         self.request = request
+        self.album = album
         self.arrived: float | None = arrived  # None once it has been admitted
         self.tokens = array("i", request.prompt + emitted)
         # Its length when it ends. The last token is never an input, so it needs no position.
@@ -72,7 +73,8 @@ class Sequence:
         # Whatever emitted a token has reported the prompt's scores already.
         self.scoring = request.score_prompt and not emitted
         self.scores: list[TokenLogprobs] = []
-        self.reads_cache = request.cache_prompt and not self.scoring and request.pooling != "mean"
+        needs_all_rows = self.scoring or request.pooling not in (None, "last")
+        self.reads_cache = request.cache_prompt and not needs_all_rows
 
         self.matches = Matches()
 
@@ -83,6 +85,24 @@ class Sequence:
     @property
     def running(self) -> bool:
         return self.slot >= 0
+
+    @property
+    def anchor_point(self) -> int:
+        """Where it leaves a snapshot for its next turn, before its prompt's end."""
+        return self.past_picture(self.prompt_pages * PAGE_TOKENS)
+
+    def past_picture(self, position: int) -> int:
+        """From a snapshot inside a picture, a sequence would need the tower to go on."""
+        return self.album.past(position) if self.album else position
+
+    def text(self, position: int = 0) -> "tuple[array[int], int]":
+        """What samplers and n-grams look back on, and a position past the prompt as one in that."""
+        if self.album:
+            return self.album.text(self.tokens), position - self.album.rows
+        return self.tokens, position
+
+    def extend_keys(self) -> None:
+        extend_keys(self.keys, self.tokens, self.request.cache_scope, self.request.pictures)
 
     def start(self, slot: int, pages: "array[int]", cached_tokens: int) -> None:
         self.slot = slot
@@ -96,7 +116,7 @@ class Sequence:
         self.snapshot_points: list[int] = []  # where chunks must end, to keep recurrent state
         self.resumed: Snapshot | None = None  # that it began with
         self.anchor: Snapshot | None = None  # that it left just before its prompt's end
-        self.pooled: NDArray[np.float64] | None = None  # the sum of its rows so far
+        self.pooled: list[bytes] = []  # the sums of its rows that have come back
         self.replay = 0  # accepted rows that its recurrent state has yet to take in
         self.verifying = False  # whether a step in flight decides where it goes on
         self.draft: list[int] = []  # that the drafter has returned, or that the grammar was shown
