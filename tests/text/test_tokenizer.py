@@ -105,7 +105,7 @@ def test_any_text_survives_a_round_trip(tmp_path):
     [
         ({PRE: "gemma4"}, "the pre-tokenizer 'gemma4' is unknown"),
         ({PRE: None}, "names no pre-tokenizer"),
-        ({"tokenizer.ggml.model": "bert"}, "'bert' is not supported"),
+        ({"tokenizer.ggml.model": "rwkv"}, "'rwkv' is not supported"),
         ({"tokenizer.ggml.merges": ["no such"]}, "the vocabulary is damaged"),
         ({TYPES: [1, 1]}, "259 tokens but 2 token types"),
     ],

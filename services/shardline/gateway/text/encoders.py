@@ -8,17 +8,19 @@ from shardline.model.checkpoint import Checkpoint
 
 SPACE = "▁"  # how SentencePiece spells a space
 CHARACTER_BPE = "gemma4"  # the model with SentencePiece's spelling, but a list of merges
+WORDPIECE, UNIGRAM = "bert", "t5"
 
 
 def read_pre_tokenizer(checkpoint: Checkpoint) -> PreTokenizer | None:
     """The file's BPE rules, or None if it works on characters. Anything else is refused."""
     model = checkpoint.get("tokenizer.ggml.model", str, "")
-    if model in ("llama", CHARACTER_BPE):
+    if model in ("llama", CHARACTER_BPE, WORDPIECE, UNIGRAM):
         return None
     if model != "gpt2":
         raise checkpoint.error(
-            f"the tokenizer model {model!r} is not supported; "
-            "Shardline has 'gpt2' (BPE), 'gemma4' (BPE on characters) and 'llama' (SentencePiece)"
+            f"the tokenizer model {model!r} is not supported; Shardline has 'gpt2' (BPE), "
+            "'gemma4' (BPE on characters), 'llama' (SentencePiece), 'bert' (WordPiece) "
+            "and 't5' (Unigram)"
         )
     name = checkpoint.get("tokenizer.ggml.pre", str, "")
     if name not in PRE_TOKENIZERS:

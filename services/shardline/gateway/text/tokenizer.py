@@ -13,6 +13,8 @@ from shardline.gateway.text.checks import Check, carry_on
 from shardline.gateway.text.encoders import (
     CHARACTER_BPE,
     SPACE,
+    UNIGRAM,
+    WORDPIECE,
     bpe_encoder,
     character_encoder,
     read_pre_tokenizer,
@@ -21,6 +23,11 @@ from shardline.gateway.text.encoders import (
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.thought_formats import THOUGHT_FORMATS
 from shardline.gateway.text.tool_formats import CALL_TOKENS
+from shardline.gateway.text.word_encoders import (
+    unigram_encoder,
+    wordpiece_encoder,
+    wordpiece_spelling,
+)
 from shardline.model.checkpoint import Checkpoint
 
 Ids = NDArray[np.int32]
@@ -32,6 +39,13 @@ _SEAM = re.compile(r" (?<=[^\W_] )[^\W_]")  # a space between words, which no to
 _SEAM_OF_PHRASES = re.compile(r" (?<=[0-9] )[^\W_]")  # where tokens do, none spans a number's end
 _LEAD = "\U0010ffff"  # merges with nothing
 
+# By tokenizer model: llama-server's number for it, and the tokens that a file need not name.
+_VOCABULARY_TYPES = {"llama": 1, WORDPIECE: 3, UNIGRAM: 4}
+_USUAL_TOKENS = {
+    "llama": {"bos": 1, "eos": 2},
+    WORDPIECE: {"unknown": 100, "bos": 101, "eos": 102},
+    UNIGRAM: {"bos": 0, "eos": 2, "unknown": 3},
+}
 # A file names at most one token of each kind, but a model may end its turn with any of these.
 END_KINDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 END_TEXTS = (
@@ -78,18 +92,26 @@ class Tokenizer:
         if len(types) != len(texts):
             raise ValueError(f"it has {len(texts)} tokens but {len(types)} token types")
         ids = {text: token for token, text in enumerate(texts)}
-        has_merges = checkpoint.get("tokenizer.ggml.model", str) == CHARACTER_BPE
-        self.is_sentencepiece = pre is None and not has_merges
+        model = self._model = checkpoint.get("tokenizer.ggml.model", str)
+        has_merges, of_encoder = model == CHARACTER_BPE, model in (WORDPIECE, UNIGRAM)
+        self.is_sentencepiece = model in ("llama", UNIGRAM)
+        self.vocabulary_type = _VOCABULARY_TYPES.get(model, 2)
         self._seam = _SEAM_OF_PHRASES if pre and pre.spans_spaces else _SEAM
 
-        named = _named_tokens(checkpoint, len(texts))
-        if self.is_sentencepiece:
-            named = {"bos": 1, "eos": 2} | named
+        named = _USUAL_TOKENS.get(model, {}) | _named_tokens(checkpoint, len(texts))
+        if model == WORDPIECE:  # Older files know [CLS] and [SEP] only by these names.
+            named["bos"] = named.get("cls", named["bos"])
+            named["eos"] = named.get("seperator", named["eos"])
+        if of_encoder:
+            for kind in _USUAL_TOKENS[model]:
+                types[named[kind]] = TokenType.CONTROL
         self.bos = named.get("bos")
         self.eos = named.get("eos")
         self.add_bos = checkpoint.get("tokenizer.ggml.add_bos_token", bool, not pre or pre.add_bos)
         self.add_bos |= has_merges  # Early files say otherwise, and the model fails without it.
-        self.add_eos = checkpoint.get("tokenizer.ggml.add_eos_token", bool, False)
+        self.add_eos = checkpoint.get("tokenizer.ggml.add_eos_token", bool, of_encoder)
+        if model == WORDPIECE:  # The same holds for these.
+            self.add_bos = self.add_eos = True
 
         separators = _separators(ids) - {self.eos}
         ends = [ids[text] for text in END_TEXTS + (pre.end_texts if pre else ()) if text in ids]
@@ -103,6 +125,7 @@ class Tokenizer:
 
         # Every token's bytes. Control tokens are spelled out here, and left out of replies.
         piece = _sentencepiece_bytes if pre is None else _bpe_bytes
+        piece = _wordpiece_bytes if model == WORDPIECE else piece
         self.pieces = list(map(piece, texts, types))
         self.control_tokens = frozenset(
             token
@@ -115,6 +138,11 @@ class Tokenizer:
 
         if has_merges:
             encoder = character_encoder(ids, checkpoint.strings("tokenizer.ggml.merges"))
+        elif model == WORDPIECE:
+            texts = list(map(wordpiece_spelling, texts, types))
+            encoder = wordpiece_encoder(checkpoint, texts, named["unknown"])
+        elif model == UNIGRAM:
+            encoder = unigram_encoder(checkpoint, texts, types, named["unknown"])
         elif pre is None:
             scores = checkpoint.array("tokenizer.ggml.scores").tolist()
             space_prefix = checkpoint.get("tokenizer.ggml.add_space_prefix", bool, True)
@@ -131,7 +159,7 @@ class Tokenizer:
                 AddedToken(
                     text,
                     special=kind != TokenType.USER_DEFINED,
-                    normalized=False,
+                    normalized=model == WORDPIECE and kind == TokenType.USER_DEFINED,
                     rstrip=strips and text not in _NEVER_STRIPPING,
                 )
                 for text, kind in zip(texts, types, strict=True)
@@ -199,6 +227,21 @@ class Tokenizer:
             tokens = np.insert(tokens, len(tokens), self.eos)
         return tokens
 
+    def pair(self, query: Ids, document: Ids) -> tuple[Ids, Ids]:
+        """A cross-encoder's input and the type of each token, from two results of `encode`.
+
+        BERT has [CLS] query [SEP] document [SEP], with type 1 after the first [SEP]. RoBERTa and
+        its relatives have <s> query </s> </s> document </s>, all of type 0.
+        """
+        start, end = (
+            np.array([] if token is None else [token], np.int32) for token in (self.bos, self.eos)
+        )
+        is_bert = self._model == WORDPIECE
+        first = np.concatenate([start, query, end])
+        second = np.concatenate([document, end] if is_bert else [end, document, end])
+        types = np.repeat(np.array([0, is_bert], np.int32), [len(first), len(second)])
+        return np.concatenate([first, second]), types
+
     def decode(self, tokens: list[int]) -> str:
         """The text with control tokens spelled out, and U+FFFD for invalid UTF-8."""
         data = bytearray()
@@ -225,7 +268,7 @@ def _slices(text: str, seams: re.Pattern[str]) -> Iterator[str]:
 def _named_tokens(checkpoint: Checkpoint, size: int) -> dict[str, int]:
     named = {
         kind: checkpoint.get(f"tokenizer.ggml.{kind}_token_id", int, -1)
-        for kind in ("bos", *END_KINDS)
+        for kind in ("bos", "unknown", "cls", "seperator", *END_KINDS)
     }
     return {kind: token for kind, token in named.items() if 0 <= token < size}
 
@@ -249,6 +292,10 @@ def _bpe_bytes(text: str, kind: int) -> bytes:
     if kind in _MATCHED_TYPES:
         return text.encode()
     return text.translate(_BYTE_TABLE).encode(errors="surrogateescape")
+
+
+def _wordpiece_bytes(text: str, kind: int) -> bytes:
+    return text.replace(SPACE, " ", 1).encode()
 
 
 def _sentencepiece_bytes(text: str, kind: int) -> bytes:
