@@ -21,10 +21,21 @@ def choose_model(files: Sequence[str], quant: str) -> str | None:
     return _match_quant(models, DEFAULT_QUANT) or next(iter(models), None)
 
 
+def choose_projector(files: Sequence[str], model: str) -> str | None:
+    """In the model's folder or else the nearest above it, the one with the closest bit count."""
+    folders = PurePosixPath(model).parents
+
+    def distance(file: str) -> tuple[int, int, str]:
+        return folders.index(PurePosixPath(file).parent), abs(_bits(file) - _bits(model)), file
+
+    near = (file for file in _first_parts(files) if PurePosixPath(file).parent in folders)
+    projectors = (file for file in near if "mmproj" in PurePosixPath(file).name.lower())
+    return min((file for file in projectors if file != model), key=distance, default=None)
+
+
 def model_files(files: Sequence[str], quant: str = "") -> list[str]:
     """No projector, draft head or imatrix, and only the first part of a split."""
-    firsts = (file for file in files if file.lower().endswith(".gguf") and parts(file)[0] == file)
-    models = sorted(file for file in firsts if not _is_companion(file.lower()))
+    models = sorted(file for file in _first_parts(files) if not _is_companion(file.lower()))
     # `m-Q8_0-MTP.gguf` is a head beside `m-Q4_K_M.gguf`. Where all are named so, or the quant
     # asks for it, it is a whole model that includes its head.
     plain = [file for file in models if not _DRAFT_WORD.search(PurePosixPath(file).name.lower())]
@@ -42,6 +53,15 @@ def parts(file: str) -> list[str]:
         return [file]
     count = max(int(part[2]), 1)
     return [_PART.sub(f"-{number:05}-of-{part[2]}", file) for number in range(1, count + 1)]
+
+
+def _first_parts(files: Sequence[str]) -> list[str]:
+    return [file for file in files if file.lower().endswith(".gguf") and parts(file)[0] == file]
+
+
+def _bits(file: str) -> int:
+    number = re.search(r"\d+", quant_of(file))
+    return int(number[0]) if number else 0
 
 
 def _is_companion(file: str) -> bool:

@@ -1,14 +1,15 @@
-"""Fetches all parts of a repository's model, from the hub or else from a cache."""
+"""Fetches all parts of a model and its projector, from the hub or else from a cache."""
 
 import logging
 from pathlib import Path
 
 from huggingface_hub import is_offline_mode
 
-from shardline.hub.choice import choose_model, model_files, parts
+from shardline.hub.choice import choose_model, choose_projector, model_files, parts
 from shardline.hub.convert import converted_model
 from shardline.hub.download import remove_orphans
 from shardline.hub.errors import HubError, Unreachable
+from shardline.hub.files import ModelFiles
 from shardline.hub.repository import Repository
 
 log = logging.getLogger(__name__)
@@ -18,26 +19,40 @@ def fetch_model(
     reference: str, file: str | None = None, offline: bool = False, token: str | None = None
 ) -> Path:
     """The local path of `user/repo[:quant]`, or of the repository's `file`."""
+    return fetch_files(reference, file, offline, token, projector=False).model
+
+
+def fetch_files(
+    reference: str,
+    file: str | None = None,
+    offline: bool = False,
+    token: str | None = None,
+    projector: bool = True,
+) -> ModelFiles:
+    """The same, and with `projector` the one that goes with that model, if there is any."""
     name, _, quant = reference.partition(":")
     if offline or is_offline_mode():
-        return _from_cache(name, quant, file, "downloads are off. Run once without --offline")
+        why = "downloads are off. Run once without --offline"
+        return _from_cache(name, quant, file, projector, why)
     try:
-        return _from_hub(Repository.on_hub(name, token), quant, file)
+        return _from_hub(Repository.on_hub(name, token), quant, file, projector)
     except Unreachable as reason:
-        path = _from_cache(name, quant, file, str(reason))
-        log.warning("%s comes from the cache, since %s", path.name, reason)
-        return path
+        files = _from_cache(name, quant, file, projector, str(reason))
+        log.warning("%s comes from the cache, since %s", files.model.name, reason)
+        return files
 
 
-def _from_hub(repository: Repository, quant: str, file: str | None) -> Path:
+def _from_hub(repository: Repository, quant: str, file: str | None, projector: bool) -> ModelFiles:
     models = model_files(repository.files)
     others = [each for each in repository.files if each.endswith(".gguf") and each not in models]
     if file is None and not models and ("config.json" in repository.files or not others):
         repository = repository.beside("config.json")
-        path = converted_model(repository, quant)
+        files = ModelFiles(converted_model(repository, quant))
     elif file := file or choose_model(repository.files, quant):
         repository = repository.beside(file)
-        path, *_ = [repository.fetch(part) for part in parts(file)]
+        files = ModelFiles(_whole(repository, file))
+        if projector and (other := choose_projector(repository.files, file)):
+            files = ModelFiles(files.model, _whole(repository.beside(other), other))
     else:
         has = f" It has {', '.join(models)}." if models else ""
         skipped = ", ".join(each for each in others if parts(each)[0] == each)
@@ -45,10 +60,15 @@ def _from_hub(repository: Repository, quant: str, file: str | None) -> Path:
             has += f" By their names, these are no models (-hff takes any file): {skipped}."
         raise HubError(f"No {quant or 'model'} file is in {repository}.{has}")
     remove_orphans(repository.folder)
-    return path
+    return files
 
 
-def _from_cache(name: str, quant: str, file: str | None, why: str) -> Path:
+def _whole(repository: Repository, file: str) -> Path:
+    first, *_ = [repository.fetch(part) for part in parts(file)]
+    return first
+
+
+def _from_cache(name: str, quant: str, file: str | None, projector: bool, why: str) -> ModelFiles:
     snapshots = Repository.cached(name)
     # Each model that is whole in some snapshot, with the likeliest such snapshot.
     homes = {
@@ -60,12 +80,14 @@ def _from_cache(name: str, quant: str, file: str | None, why: str) -> Path:
     models = model_files(list(homes))
     chosen = file or choose_model(list(homes), quant)
     if chosen in homes:
-        return homes[chosen].fetch(parts(chosen)[0])
+        other = choose_projector(list(homes), chosen) if projector else None
+        path = _whole(homes[chosen], chosen)
+        return ModelFiles(path, _whole(homes[other], other) if other else None)
     failures = []
     sources = [snapshot for snapshot in snapshots if "config.json" in snapshot.files]
     for snapshot in sources if file is None and not models else ():
         try:
-            return converted_model(snapshot, quant)
+            return ModelFiles(converted_model(snapshot, quant))
         except HubError as error:
             failures.append(f" {error}")
     wanted = f"{file or quant} of {name}" if file or quant else name
