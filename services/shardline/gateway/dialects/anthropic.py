@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import msgspec
 
+from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.anthropic_reply import MessagesReply
 from shardline.gateway.dialects.anthropic_tools import ToolDefinition, ToolUseChoice
 from shardline.gateway.dialects.anthropic_turns import Turn, translate_turns
 from shardline.gateway.dialects.base import Origin, Reply
-from shardline.gateway.dialects.content import Part, join_text, without_billing_header
+from shardline.gateway.dialects.content import Part, Place, join_text, without_billing_header
 from shardline.gateway.dialects.openai import ResponseFormat
 from shardline.gateway.dialects.options import MESSAGES, TOOLS, Count, CountOrAll, Options, Stops
 from shardline.gateway.dialects.thinking import first_budget, template_variables
@@ -46,10 +47,10 @@ class MessagesRequest(Options, kw_only=True):
     def skipped_tools(self) -> list[str]:
         return [tool.type or "" for tool in self.tools or () if tool.is_skipped]
 
-    def chat(self) -> Chat:
-        system = without_billing_header(join_text(self.system, "system"))
+    def chat(self, album: Album | None) -> Chat:
+        system = without_billing_header(join_text(self.system, Place("system", True, album)))
         messages = [Message("system", system)] if system else []
-        messages += translate_turns(self.messages)
+        messages += translate_turns(self.messages, album)
         given = enumerate(self.tools or ())
         tools = [tool.translate(f"tools[{i}]") for i, tool in given if not tool.is_skipped]
         effort = self.output_config.effort if self.output_config else None
@@ -58,11 +59,11 @@ class MessagesRequest(Options, kw_only=True):
         choice = self.tool_choice.translate() if self.tool_choice else ToolChoice()
         return Chat(messages, tools, choice, template_variables(self.chat_template_kwargs, effort))
 
-    def job(self) -> Job:
+    def job(self, album: Album | None) -> Job:
         shape = self.output_format.shape("output_format") if self.output_format else None
         if self.output_config and self.output_config.format:
             shape = self.output_config.format.shape("output_config.format")
-        job = self.base_job(self.chat(), "messages", self.max_tokens, shape=shape)
+        job = self.base_job(self.chat(album), "messages", self.max_tokens, shape=shape)
         budget = self.thinking.budget_tokens if self.thinking else None
         return replace(
             job,

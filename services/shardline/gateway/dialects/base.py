@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.gaps import Gaps, encode
 from shardline.gateway.generation.choice import Choice, Delta
 from shardline.gateway.generation.errors import PromptTooLong
@@ -88,7 +89,8 @@ class Body(msgspec.Struct, kw_only=True):
         """The types of the tools that the API's own servers would run."""
         return []
 
-    def job(self) -> Job:
+    def job(self, album: Album | None) -> Job:
+        """Its pictures go into `album`, which a model without a projector lacks."""
         raise NotImplementedError
 
     def reply(self, origin: Origin, choices: list[Choice]) -> Reply:

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.base import Origin, Reply
 from shardline.gateway.dialects.chat_reply import CalledCustom, CalledFunction, ChatReply
-from shardline.gateway.dialects.content import Part, first_new, join_text, without_billing_header
+from shardline.gateway.dialects.content import Part, Place, first_new, join_text, without_billing_header
 from shardline.gateway.dialects.openai import CompletionOptions
 from shardline.gateway.dialects.options import MESSAGES, TOOLS, Count, CountOrAll, TokenLimit
 from shardline.gateway.dialects.thinking import first_budget, template_variables
@@ -55,8 +56,8 @@ class ChatMessage(msgspec.Struct):
     def speaker(self) -> str:
         return "tool" if self.role in ("function", "ipython") else self.role
 
-    def translate(self, field: str, is_new: bool) -> Message:
-        text = join_text(self.content, f"{field}.content", is_new)
+    def translate(self, field: str, is_new: bool, album: Album | None) -> Message:
+        text = join_text(self.content, Place(f"{field}.content", is_new, album))
         calls = self.tool_calls or ([Call(function=f)] if (f := self.function_call) else [])
         return Message(
             self.speaker,
@@ -135,23 +136,24 @@ class ChatRequest(CompletionOptions, kw_only=True):
     reasoning_budget_tokens: CountOrAll | None = None
     thinking_budget_tokens: CountOrAll | None = None
 
-    def chat(self) -> Chat:
+    def chat(self, album: Album | None) -> Chat:
         new = first_new([message.speaker for message in self.messages])
+        numbered = enumerate(self.messages)
         return Chat(
-            [each.translate(f"messages[{i}]", i >= new) for i, each in enumerate(self.messages)],
+            [each.translate(f"messages[{i}]", i >= new, album) for i, each in numbered],
             self._tools(),
             self._choice(),
             template_variables(self.chat_template_kwargs, self.reasoning_effort),
             self.add_generation_prompt is not False or self._continues,
         )
 
-    def job(self) -> Job:
+    def job(self, album: Album | None) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
         limits = self.n_predict, self.max_completion_tokens, self.max_tokens
         budget = first_budget(self.reasoning_budget_tokens, self.thinking_budget_tokens)
         return replace(
-            self.base_job(self.chat(), "messages", *limits, shape=self.shape),
+            self.base_job(self.chat(album), "messages", *limits, shape=self.shape),
             choices=self.n or 1,
             num_logprobs=(self.top_logprobs or 0) if self.logprobs else self.n_probs or None,
             reasoning_format=self.reasoning_format,

@@ -8,6 +8,7 @@ from itertools import chain
 
 import msgspec
 
+from shardline.gateway.text.album import Album
 from shardline.engine.request import TokenLogprobs
 from shardline.gateway.dialects.accounting import TokenReport, token_reports
 from shardline.gateway.dialects.base import Origin, Reply
@@ -33,7 +34,7 @@ class TextRequest(CompletionOptions, kw_only=True):
     suffix: str | None = None
     best_of: int | None = None
 
-    def job(self) -> Job:
+    def job(self, album: Album | None) -> Job:
         if self.suffix:
             raise RequestError("suffix", "is not supported")
         if (self.best_of or 1) > (self.n or 1):

@@ -1,13 +1,17 @@
 """Message content, which all chat dialects give as a string or as a list of typed parts."""
 
 import re
+from itertools import groupby
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
+from shardline.gateway.text.album import NO_PROJECTOR, Album, Slot
 from shardline.gateway.text.errors import RequestError
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_PICTURE_TYPES = ("image_url", "input_image", "image")
 # Claude Code opens its system prompt with these values. They differ in every request, and would
 # keep the prefix cache from ever matching. The prompt may follow on the same line.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -16,14 +20,33 @@ _BILLING_VALUES = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where in a request some content stands."""
+
+    field: str
+    is_new: bool = False  # see `first_new`
+    album: Album | None = None  # takes its pictures, if the model does
+
+
+class Link(msgspec.Struct):
+    url: str | None = None
+
+
 class Part(msgspec.Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
     tool_name: str | None = None
+    image_url: str | Link | None = None
 
-    def write(self, lines: list[str], field: str, is_new: bool) -> None:
-        """Add its text. What has none is refused if it `is_new`, and otherwise becomes a note."""
+    @property
+    def picture(self) -> str | None:
+        return self.image_url.url if isinstance(self.image_url, Link) else self.image_url
+
+    def write(self, lines: list[str], place: Place) -> None:
+        """Add its text. What cannot be read is refused if it is new, and else becomes a note."""
+        field, album = place.field, place.album
         if self.type == "refusal":
             lines.append(self.refusal or "")
         elif self.type == "tool_reference":  # What Claude Code's tool search found.
@@ -32,27 +55,32 @@ class Part(msgspec.Struct):
             if self.text is None:
                 raise RequestError(field, f"a part of type {self.type!r} needs a text")
             lines.append(self.text)
-        elif is_new:
-            raise RequestError(
-                field,
-                f"content of type {self.type!r} is not supported: "
-                "this server takes text, and no image, audio or file input",
-            )
-        else:
+        elif album and self.type in _PICTURE_TYPES and (url := self.picture) is not None:
+            lines.append(album.add(url, field))
+        elif not place.is_new:
             kind = self.type[:40].removeprefix("input_").removesuffix("_url")
-            lines.append(f"[{kind} omitted: this model reads only text]")
+            reads = "text, and pictures that are sent" if album else "text"
+            lines.append(f"[{kind} omitted: this model reads only {reads}]")
+        elif album and self.type in _PICTURE_TYPES:
+            problem = "needs the picture's data or URL, since this server stores no files"
+            raise RequestError(field, f"a part of type {self.type!r} {problem}")
+        else:
+            cause = "this model takes text and pictures only" if album else NO_PROJECTOR
+            raise RequestError(field, f"content of type {self.type!r} is not supported: {cause}")
 
 
 Content = str | Iterable[Part] | None
 
 
-def join_text(content: Content, field: str, is_new: bool = True) -> str:
+def join_text(content: Content, place: Place) -> str:
+    """Texts get a line each. As in llama-server, nothing parts a picture from its neighbours."""
     if content is None or isinstance(content, str):
         return content or ""
     lines: list[str] = []
     for part in content:
-        part.write(lines, field, is_new)
-    return "\n".join(lines)
+        part.write(lines, place)
+    runs = groupby(lines, lambda line: isinstance(line, Slot))
+    return "".join(("" if are_pictures else "\n").join(run) for are_pictures, run in runs)
 
 
 def first_new(roles: Sequence[str]) -> int:

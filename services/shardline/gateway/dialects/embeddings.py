@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.base import Body, Origin, Reply
 from shardline.gateway.dialects.openai import openai_overflow
 from shardline.gateway.dialects.options import Count, Prompts, split_prompts
@@ -24,7 +25,7 @@ class EmbeddingRequest(Body, kw_only=True):
     embd_normalize: Literal[-1, 1, 2] | None = None
     dimensions: Count | None = None
 
-    def job(self) -> Job:
+    def job(self, album: Album | None) -> Job:
         field, prompts = (
             ("input", self.input) if self.content is None else ("content", self.content)
         )

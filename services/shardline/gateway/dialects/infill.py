@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.native import NativeOptions
 from shardline.gateway.dialects.options import MAX_TEXTS, TokenId, check_texts
 from shardline.gateway.generation.job import Infill, Job, RawPrompt
@@ -20,7 +21,7 @@ class InfillRequest(NativeOptions, kw_only=True):
     input_extra: Annotated[list[Snippet], msgspec.Meta(max_length=MAX_TEXTS)] | None = None
     prompt: str | None = None  # the cursor's line, up to the cursor
 
-    def job(self) -> Job:
+    def job(self, album: Album | None) -> Job:
         infill = Infill(
             _items(self.input_prefix, "input_prefix"),
             _items(self.input_suffix, "input_suffix"),

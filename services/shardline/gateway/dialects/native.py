@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from shardline.gateway.text.album import NO_PROJECTOR, Album
+from shardline.gateway.text.errors import RequestError
 from shardline.engine.request import Sampling
 from shardline.gateway.dialects.accounting import Timings, TokenReport, token_reports
 from shardline.gateway.dialects.base import Origin, Reply, event
@@ -14,7 +16,7 @@ from shardline.gateway.dialects.options import (
     Choices,
     Count,
     Options,
-    Prompts,
+    TokenId,
     TokenLimit,
     split_prompts,
 )
@@ -51,11 +53,41 @@ class NativeOptions(Options, kw_only=True):
         return NativeReply(origin, choices, self)
 
 
-class NativeRequest(NativeOptions, kw_only=True):
-    prompt: Prompts
+class MarkedPrompt(msgspec.Struct):
+    """A text with the `media_marker` of /props in the place of each picture."""
 
-    def job(self) -> Job:
-        return self.job_for(split_prompts(self.prompt, "prompt"))
+    prompt_string: str
+    multimodal_data: list[str] | None = None
+
+    def text(self, field: str, album: Album | None) -> str:
+        if not (pictures := self.multimodal_data):
+            return self.prompt_string
+        field += ".multimodal_data"
+        if album is None:
+            raise RequestError(field, NO_PROJECTOR)
+        if (count := self.prompt_string.count(album.marker)) != len(pictures):
+            problem = f"has {len(pictures)} pictures, and prompt_string has {album.marker!r}"
+            raise RequestError(field, f"{problem} {count} times; the two must be equal")
+        first, *rest = self.prompt_string.split(album.marker)
+        slots = (album.add(data, f"{field}[{i}]") for i, data in enumerate(pictures))
+        return first + "".join(slot + text for slot, text in zip(slots, rest, strict=True))
+
+
+class NativeRequest(NativeOptions, kw_only=True):
+    prompt: str | MarkedPrompt | list[TokenId | str | MarkedPrompt | list[TokenId | str]]
+
+    def job(self, album: Album | None) -> Job:
+        prompt: Any = self.prompt
+        if isinstance(prompt, MarkedPrompt):
+            prompt = prompt.text("prompt", album)
+        elif MarkedPrompt in (kinds := set(map(type, prompt if isinstance(prompt, list) else ()))):
+            if int in kinds:
+                raise RequestError("prompt", "cannot mix token ids with objects")
+            prompt = [
+                each.text(f"prompt[{i}]", album) if isinstance(each, MarkedPrompt) else each
+                for i, each in enumerate(prompt)
+            ]
+        return self.job_for(split_prompts(prompt, "prompt"))
 
 
 class GenerationSettings(msgspec.Struct):

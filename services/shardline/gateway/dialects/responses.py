@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.base import ErrorDetail, Origin, Reply, StreamedOverflow
 from shardline.gateway.dialects.content import without_billing_header
 from shardline.gateway.dialects.openai import ResponseFormat, openai_overflow, overflow_words
@@ -105,13 +106,13 @@ class ResponsesRequest(Options, kw_only=True):
     def skipped_tools(self) -> list[str]:
         return self._toolbox().skipped
 
-    def chat(self) -> Chat:
+    def chat(self, album: Album | None) -> Chat:
         for name in ("previous_response_id", "conversation", "background"):
             if getattr(self, name):
                 raise RequestError(name, "this server stores nothing; send the whole conversation")
         system = without_billing_header(self.instructions or "")
         messages = [Message("system", system)] if system else []
-        messages += translate_items(self._items)
+        messages += translate_items(self._items, album)
         if not messages:
             raise RequestError("input", "must hold a message")
         toolbox, parallel = self._toolbox(), self.parallel_tool_calls is not False
@@ -122,14 +123,14 @@ class ResponsesRequest(Options, kw_only=True):
         variables = template_variables(self.chat_template_kwargs, self._effort())
         return Chat(messages, toolbox.tools(), choice, variables)
 
-    def job(self) -> Job:
+    def job(self, album: Album | None) -> Job:
         output = self.text.format if self.text else None
         shape = output.shape("text.format") if output else None
         is_scored = bool(self.top_logprobs) or "message.output_text.logprobs" in (
             self.include or ()
         )
         return replace(
-            self.base_job(self.chat(), "input", self.max_output_tokens, shape=shape),
+            self.base_job(self.chat(album), "input", self.max_output_tokens, shape=shape),
             reasoning_format="auto",
             reasoning_budget=self.reasoning_budget_tokens,
             num_logprobs=(self.top_logprobs or 0) if is_scored else None,

@@ -1,12 +1,14 @@
 """A conversation in the items of OpenAI's responses route."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from shardline.gateway.dialects.content import Part, first_new, join_text, without_billing_header
+from shardline.gateway.text.album import Album
+from shardline.gateway.dialects.content import Part, Place, first_new, join_text, without_billing_header
 from shardline.gateway.dialects.options import TOOLS
 from shardline.gateway.dialects.responses_tools import BUILT_IN, ResponsesTool, Toolbox, flat_name
 from shardline.gateway.dialects.tools import arguments_text, custom_arguments
@@ -31,9 +33,9 @@ class OutputPart(Part):
     stderr: str | None = None
     outcome: dict[str, Any] | None = None
 
-    def write(self, lines: list[str], field: str, is_new: bool) -> None:
+    def write(self, lines: list[str], place: Place) -> None:
         if self.outcome is None:
-            super().write(lines, field, is_new)
+            super().write(lines, place)
         else:
             lines += filter(None, (self.stdout, self.stderr, arguments_text(self.outcome)))
 
@@ -76,20 +78,21 @@ class InputItem(msgspec.Struct):
             return "tool"
         return "assistant" if self.type in ("reasoning", *_CALLS) else "user"
 
-    def translate(self, field: str, is_new: bool) -> Message:
+    def translate(self, place: Place) -> Message:
+        field, old = place.field, replace(place, is_new=False)
         if self.type == "message":
-            text = join_text(self.content, field, is_new)
+            text = join_text(self.content, place)
             is_system = self.role in ("system", "developer")
             return Message(self.role, without_billing_header(text) if is_system else text)
         if self.type == "agent_message":
-            return Message("user", f"From {self.author}:\n{join_text(self.content, field, False)}")
+            return Message("user", f"From {self.author}:\n{join_text(self.content, old)}")
         if self.type == "reasoning":
-            thought = join_text(self.content or self.summary, field, False)
+            thought = join_text(self.content or self.summary, Place(field))
             return Message("assistant", reasoning=thought)
         if self.type in _CALLS:
             return Message("assistant", tool_calls=(self._call(),))
         if self.type in _RESULTS:
-            return Message("tool", self._result(field), tool_call_id=self.call_id or "")
+            return Message("tool", self._result(old), tool_call_id=self.call_id or "")
         if self.type in _STORED:
             problem = (
                 "needs stored state, and this server stores nothing; send the items themselves"
@@ -104,21 +107,21 @@ class InputItem(msgspec.Struct):
         arguments = arguments_text(self.arguments or self.action or self.operation)
         return ToolCall(self.call_id or "", name, arguments)
 
-    def _result(self, field: str) -> str:
+    def _result(self, place: Place) -> str:
         if self.type == "tool_search_output":
-            found = Toolbox([(f"{field}.tools", self.added_tools)]).names
+            found = Toolbox([(f"{place.field}.tools", self.added_tools)]).names
             return "\n".join(found) or "No tool was found."
-        text = join_text(self.output, field, False)
+        text = join_text(self.output, place)
         if self.type == "apply_patch_call_output":
             return "\n".join(filter(None, (self.status, text)))
         return text
 
 
-def translate_items(items: list[InputItem]) -> Iterator[Message]:
+def translate_items(items: list[InputItem], album: Album | None) -> Iterator[Message]:
     """An assistant's thinking, text and calls come as items in a row, and make one message."""
     said = [(i, item) for i, item in enumerate(items) if item.type not in _SETTINGS + _HOSTED]
     new = first_new([item.speaker for _, item in said])
-    messages = (item.translate(f"input[{i}]", at >= new) for at, (i, item) in enumerate(said))
+    messages = (item.translate(Place(f"input[{i}]", at >= new, album)) for at, (i, item) in enumerate(said))
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
         yield from [_joined(run)] if role == "assistant" else run

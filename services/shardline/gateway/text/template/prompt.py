@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
+from shardline.gateway.text.album import Album
+from shardline.gateway.text.template.parts import Parts
 from shardline.gateway.text.chat import Chat, Message, Tool, ToolCall
 from shardline.gateway.text.checks import Check, carry_on
 from shardline.gateway.text.errors import RequestError
@@ -59,6 +61,7 @@ class ChatTemplate:
         self._thought_key = "thinking" if "message.thinking" in source else "reasoning_content"
         self._template = Template(source)
         self._tokens = {"bos_token": bos, "eos_token": eos}
+        self._parts = Parts.wanted_by(self._attempt_content)
         self._history = History(self._attempt, self.tool_format, self.thoughts)
         self.takes_system = self._history.takes_system
         self._tools = Tools(self._attempt)
@@ -67,10 +70,16 @@ class ChatTemplate:
             source, lambda variables: self._attempt(Chat(question, variables=variables))
         )
 
-    def render(self, chat: Chat, defaults: Mapping[str, object], check: Check = carry_on) -> Prompt:
+    def render(
+        self,
+        chat: Chat,
+        defaults: Mapping[str, object],
+        check: Check = carry_on,
+        album: Album | None = None,
+    ) -> Prompt:
         """The prompt for the next reply, or for the rest of a final assistant message."""
         if chat.tools and self.for_tools:
-            return self.for_tools.render(chat, defaults, check)
+            return self.for_tools.render(chat, defaults, check, album)
         _check_arguments(chat.messages)
         messages = self._history.fit(chat.messages)
         tools = self._tools.fit(chat.tools)
@@ -79,7 +88,7 @@ class ChatTemplate:
         chat = replace(chat, messages=messages[:-1] if continued else messages, tools=tools)
         variables = self.reasoning.variables(defaults, chat.variables)
         try:
-            text = self._render(chat, variables, check)
+            text = self._render(chat, variables, check, album)
         except RenderError as error:
             raise RequestError("messages", f"the chat template failed: {error}") from error
         # Messages may hold tags too, so only one at the very end is the template's.
@@ -119,17 +128,29 @@ class ChatTemplate:
             return "open"
         return "possible" if self.thinks and not started and closing not in turn else "over"
 
-    def _render(self, chat: Chat, given: Mapping[str, object], check: Check) -> str:
+    def _render(self, chat: Chat, given: Mapping[str, object], check: Check, album: Album | None = None) -> str:
+        messages = [_message_variable(each, self._thought_key) for each in chat.messages]
+        if parts := self._parts:
+            for variable, message in zip(messages, chat.messages, strict=True):
+                variable["content"] = parts.of(message.content, album)
         variables = {
             "date_string": datetime.now().strftime("%d %b %Y"),
             **given,
             **self._tokens,
-            "messages": [_message_variable(each, self._thought_key) for each in chat.messages],
+            "messages": messages,
             "add_generation_prompt": chat.add_generation_prompt,
         }
         if chat.tools:
             variables["tools"] = [_tool_variable(tool) for tool in chat.tools]
-        return self._template.render(variables, check)
+        text = self._template.render(variables, check)
+        return parts.with_bare_slots(text, album) if parts and album else text
+
+    def _attempt_content(self, content: object) -> str:
+        try:
+            messages = [{"role": "user", "content": content}]
+            return self._template.render({**self._tokens, "messages": messages})
+        except RenderError:
+            return ""
 
     def _attempt(self, chat: Chat) -> str | None:
         try:
