@@ -10,6 +10,7 @@ from http.client import HTTPResponse
 from pathlib import Path
 
 import httpx
+import numpy as np
 import uvloop
 from gguf import TokenType
 
@@ -95,7 +96,8 @@ class ScriptedFleet:
         if len(tokens) > request.max_tokens:
             tokens, last = tokens[: request.max_tokens], Update(finish="length")
         if request.pooling:
-            last.embedding = [3.0, 4.0, 0.0, float(len(request.prompt) - 1)]
+            rows = len(request.prompt) if request.pooling == "none" else 1
+            last.embedding = np.float32([3, 4, 0, len(request.prompt) - 1] * rows).tobytes()
         for start in range(0, len(tokens), at_once):
             await asyncio.sleep(0)
             if stream in self.cancelled:
@@ -164,12 +166,12 @@ def peak_memory(pid, reset=False):
 
 
 @contextmanager
-def scripted_gateway(model, max_connections=1000, **settings):
+def scripted_gateway(model, max_connections=1000, geometry=None, **settings):
     api, checkpoint = ApiSettings(**settings), Checkpoint.open(model)
     text = TextModel.load(checkpoint, api.chat_template)
     fleet = ScriptedFleet(text.tokenizer)
     constraints = Constraints(text)
-    app = fixed_app(api, checkpoint, text, constraints, fleet)
+    app = fixed_app(api, checkpoint, text, constraints, fleet, geometry)
     server = HttpServer(app, max_connections)
     server.config.timeout_graceful_shutdown = 1
     with listen("127.0.0.1", 0) as listener, closing(constraints):

@@ -6,10 +6,10 @@ from shardline.gateway.models.listing import Listing
 from shardline.gateway.models.service import Service
 
 
-def fixed_app(api, checkpoint, text, constraints, fleet):
+def fixed_app(api, checkpoint, text, constraints, fleet, geometry=None):
     catalog = Catalog(None, None, 0)
     catalog.relist([Listing(api.model_name(checkpoint.path), None, api.aliases)])
     model = catalog.only
-    model.service = Service(api, checkpoint, text, constraints, fleet, model.metrics)
+    model.service = Service(api, checkpoint, text, constraints, fleet, model.metrics, geometry)
     model.status = "loaded"
     return create_app(api, catalog)

@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shardline.engine.placement.encoder import EncoderPlanner
+from shardline.model.purpose import read_purpose
+
 from shardline.cli import report
 from shardline.cli.free_sizes import print_splits
-from shardline.cli.parser import Options, UsageError
+from shardline.cli.parser import BESIDE, Options, UsageError
+from shardline.cli.projector import choose_projector
 from shardline.cli.refusals import CONTEXT_SHIFT, could_shift
 from shardline.cli.sampling import with_file_defaults
 from shardline.cli.settings import api_settings, fleet_settings, placement_settings, server_settings
@@ -18,9 +22,13 @@ from shardline.engine.cluster.site import survey
 from shardline.engine.placement.planner import Planner
 from shardline.engine.plan import Plan
 from shardline.fleet.settings import FleetSettings
+from shardline.gateway.generation.uses import Uses
 from shardline.gateway.models.listing import Launch, Library, Listing
+from shardline.gateway.pictures.geometry import Geometry
+from shardline.gateway.pictures.sight import Sight
 from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
+from shardline.hub.files import ModelFiles
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.costs import model_costs
 from shardline.model.errors import ModelError
@@ -35,10 +43,11 @@ class _Launch:
     """A checked model file, and all settings."""
 
     checkpoint: Checkpoint
-    planner: Planner
+    planner: Planner | EncoderPlanner
     fleet: FleetSettings
     api: ApiSettings
     wants_gpus: bool
+    geometry: Geometry | None = None
 
     @classmethod
     def of(cls, options: Options) -> "_Launch":
@@ -46,7 +55,15 @@ class _Launch:
         fleet = fleet_settings(options, placement)
         if fleet.ray_address is None and _wants_gpus(options):  # before a long download
             _warn_without_gpu(_inventories(fleet))
-        checkpoint = Checkpoint.open(_model_path(options))
+        files = _files(options)
+        checkpoint = Checkpoint.open(files.model)
+        if (purpose := read_purpose(checkpoint)).encoder:
+            if "mmproj" in options:
+                raise UsageError(
+                    f"--mmproj: {checkpoint.path} is an encoder, which takes only text."
+                )
+            api, whole = api_settings(options, purpose.vocab), EncoderPlanner(placement, checkpoint)
+            return cls(checkpoint, whole, fleet, api, _wants_gpus(options))
         config = read_config(checkpoint, fleet.rope)
         if options.get("context_shift"):
             if could_shift(checkpoint):
@@ -54,9 +71,10 @@ class _Launch:
             log.info("--context-shift has no effect with this model, as in llama-server.")
         costs = model_costs(checkpoint, config, placement.kv_type)
         speculation, costs = with_speculation(options, checkpoint, costs)
-        planner = Planner(replace(placement, speculation=speculation), costs)
+        projector, geometry = choose_projector(options, files.projector, config)
+        planner = Planner(replace(placement, speculation=speculation, projector=projector), costs)
         api = api_settings(with_file_defaults(options, checkpoint), config.vocab)
-        return cls(checkpoint, planner, fleet, api, _wants_gpus(options))
+        return cls(checkpoint, planner, fleet, api, _wants_gpus(options), geometry)
 
     def place(self, nodes: Sequence[Inventory], share: float = 1.0) -> Plan:
         settings = replace(self.planner.settings, spare_share=share)
@@ -99,15 +117,22 @@ def serve(options: Options) -> int:
 
 def _open(options: Options) -> Launch:
     launch = _Launch.of(options)
-    return Launch(launch.checkpoint, launch.fleet, launch.api, launch.place, launch.report)
+    return Launch(
+        launch.checkpoint, launch.fleet, launch.api, launch.place, launch.report, launch.geometry
+    )
 
 
 def plan(options: Options) -> int:
     if options.get("list_devices"):
         return _list_devices(options)
     launch = _Launch.of(options)
-    TextModel.load(launch.checkpoint, launch.api.chat_template)
+    tokenizer = TextModel.load(launch.checkpoint, launch.api.chat_template).tokenizer
+    Uses(launch.api, launch.checkpoint, tokenizer)  # These refuse what the server would.
+    if launch.geometry:
+        Sight(launch.api.pictures, launch.geometry, tokenizer)
     if "free" in options:
+        if isinstance(launch.planner, EncoderPlanner):
+            raise UsageError("--free shows how a model is split, and an encoder never is.")
         return 0 if print_splits(launch.planner, take_inventory(False), options["free"]) else 1
     nodes = _inventories(launch.fleet)
     launch.warn(nodes)
@@ -116,21 +141,30 @@ def plan(options: Options) -> int:
 
 
 def inspect(options: Options) -> int:
-    checkpoint = Checkpoint.open(_model_path(options))
+    files = _files(options)
+    checkpoint = Checkpoint.open(files.model)
     facts = list(report.file_facts(checkpoint))
     try:
-        costs = model_costs(checkpoint, read_config(checkpoint))
+        if (purpose := read_purpose(checkpoint)).encoder:
+            more: list[tuple[str, object]] = [
+                ("Use", "reranking" if purpose.ranks else "embeddings")
+            ]
+        else:
+            config = read_config(checkpoint)
+            more = list(report.cost_facts(model_costs(checkpoint, config)))
+            if projector := choose_projector(options, files.projector, config)[0]:
+                more.append(("Projector", projector.path))
         TextModel.load(checkpoint)
     except ModelError as error:
         report.print_facts([*facts, ("Supported", f"no: {error}")])
         return 1
-    report.print_facts([*facts, *report.cost_facts(costs), ("Supported", "yes")])
+    report.print_facts([*facts, *more, ("Supported", "yes")])
     return 0
 
 
 def node(options: Options) -> int:
     if "model" in options:
-        log.info("The model is at %s", Checkpoint.open(_model_path(options)).path)
+        log.info("The model is at %s", Checkpoint.open(_files(options).model).path)
     host, port = options.get("host", "127.0.0.1"), options.get("port", 6379)
     return run_node(host, port, options.get("join"))
 
@@ -159,13 +193,14 @@ def _inventories(fleet: FleetSettings) -> list[Inventory]:
     return survey(fleet.ray_address, fleet.nodes, fleet.needs_gpus)
 
 
-def _model_path(options: Options) -> Path:
+def _files(options: Options) -> ModelFiles:
     model = options.get("model")
     if model is None:
         raise UsageError("name a model, with -m FILE or -hf USER/REPO[:QUANT].")
     if isinstance(model, Path):
-        return model
-    from shardline.hub.fetch import fetch_model
+        return ModelFiles(model, options.get(BESIDE))
+    from shardline.hub.fetch import fetch_files
 
     offline = options.get("offline", False)
-    return fetch_model(model, options.get("hf_file"), offline, options.get("hf_token"))
+    projector = options.get("uses_projector", True) and "mmproj" not in options
+    return fetch_files(model, options.get("hf_file"), offline, options.get("hf_token"), projector)

@@ -5,6 +5,7 @@ from typing import get_args
 from shardline.cli import overrides, values
 from shardline.cli.foreign import FOREIGN
 from shardline.cli.parser import Flag, Groups
+from shardline.cli.picture_flags import PICTURES, PROJECTOR
 from shardline.cli.presets import PRESETS
 from shardline.cli.spec_flags import SPECULATION
 from shardline.cli.values import automatic, boolean, choice, ignoring, number, tolerant
@@ -22,13 +23,14 @@ _MODEL = (
     Flag("-m --model", "model", "a GGUF file, or the first part of a split one",
          "FILE", values.path, "LLAMA_ARG_MODEL"),
     Flag("-hf -hfr --hf-repo", "model", "a repository on the Hugging Face hub (default quant: "
-         "Q4_K_M); Llama safetensors are converted", "USER/REPO[:QUANT]", str, "LLAMA_ARG_HF_REPO"),
+         "Q4_K_M); some safetensors are converted", "USER/REPO[:QUANT]", str, "LLAMA_ARG_HF_REPO"),
     Flag("-hff --hf-file", "hf_file", "the exact file in that repository",
          "FILE", str, "LLAMA_ARG_HF_FILE"),
     Flag("-hft --hf-token", "hf_token", "for a gated or private repository",
          "TOKEN", str.strip, "HF_TOKEN"),
     Flag("--offline", "offline", "use only the hub cache",
          variable="LLAMA_OFFLINE LLAMA_ARG_OFFLINE"),
+    *PROJECTOR,
 )
 
 _SEVERAL = (
@@ -167,9 +169,16 @@ _HTTP = (
          negatable=True),
     Flag("--no-webui --no-ui", "page", "turn the page at / off", None, tolerant(boolean),
          implied="off"),
-    Flag("--pooling", "pooling", "for embeddings: mean or last (default: the file's, or mean)",
-         "KIND", choice(*get_args(Pooling), refused="none cls rank"), "LLAMA_ARG_POOLING"),
     Flag("--spm-infill", "spm_infill", "/infill puts the suffix before the prefix"),
+)
+
+_EMBEDDINGS = (
+    Flag("--pooling", "pooling", "none, mean, cls, last or rank (default: the file's, or mean)",
+         "KIND", choice(*get_args(Pooling)), "LLAMA_ARG_POOLING"),
+    Flag("--embd-normalize", "embd_normalize", "the norm that vectors get: -1 for none, 0 for the "
+         "range of int16, or else its order (default: 2)", "N", number(int, -1)),
+    Flag("--rerank --reranking", "rerank", "serve /v1/rerank, as --pooling rank does",
+         variable="LLAMA_ARG_RERANKING"),
 )
 
 _RELIABILITY = (
@@ -306,6 +315,8 @@ SERVE: Groups = {
     "reliability": _RELIABILITY,
     "defaults for requests": SAMPLING,
     "chat": _CHAT,
+    "pictures": PICTURES,
+    "embeddings and reranking": _EMBEDDINGS,
     "logs": _LOGS,
     "llama-server's other flags": (*PRESETS, *FOREIGN),
 }

@@ -25,8 +25,7 @@ _HARMLESS = """
 -dt --defrag-thold --keep -sps --slot-prompt-similarity --slot-save-path N
 -to --timeout --sse-ping-interval --tags N
 --embedding --embeddings -e --escape --no-escape --props --reuse-port --perf --no-perf
---no-mmproj --no-mmproj-auto --mmproj-auto --mmproj-offload --no-mmproj-offload
--mmdev --mmproj-device --image-min-tokens --image-max-tokens --mtmd-batch-max-tokens --media-path N
+-mmdev --mmproj-device --mtmd-batch-max-tokens N
 --video-fps --video-timestamp-interval --video-ffmpeg-dir --tts-lang --tts-voice N
 --path --ui-config --ui-config-file --webui-config --webui-config-file N
 --media-allow-private-urls --ui-mcp-proxy-allow-private-urls --allow-unauthenticated-tools
@@ -70,9 +69,7 @@ _REFUSED = {
         --control-vector-layer-range N N
         --override-kv N
     """,
-    "Shardline serves text only, so leave it out.": """
-        -mm --mmproj N LLAMA_ARG_MMPROJ
-        -mmu --mmproj-url N LLAMA_ARG_MMPROJ_URL
+    "Shardline writes only text, so leave it out.": """
         -mv --model-vocoder -hfv -hfrv --hf-repo-v -hffv --hf-file-v N
         --tts-use-guide-tokens
     """,
@@ -104,14 +101,12 @@ _REFUSED = {
         -mu --model-url N LLAMA_ARG_MODEL_URL
         -dr --docker-repo N LLAMA_ARG_DOCKER_REPO
     """,
-    "Shardline takes no images, and runs no model whose attention is not causal.": """
-        --vision-gemma-4b-default --vision-gemma-12b-default --embd-gemma-default
-    """,
+    "Download the file and pass it with --mmproj.": "-mmu --mmproj-url N LLAMA_ARG_MMPROJ_URL",
+    "Shardline does not run EmbeddingGemma.": "--embd-gemma-default",
     "Put a proxy in front for TLS.": """
         --ssl-key-file N LLAMA_ARG_SSL_KEY_FILE
         --ssl-cert-file N LLAMA_ARG_SSL_CERT_FILE
     """,
-    "There is no such route.": "--rerank --reranking LLAMA_ARG_RERANKING =off",
     "Tools run in the client, never in the server.": """
         --tools N LLAMA_ARG_TOOLS
         --mcp-servers-config N LLAMA_ARG_MCP_SERVERS_CONFIG
@@ -121,7 +116,6 @@ _REFUSED = {
             LLAMA_ARG_UI_MCP_PROXY =off
     """,
     "Shardline opens no tunnel.": "--connect LLAMA_ARG_CONNECT =off",
-    "Embeddings have unit length.": "--embd-normalize N =2",
     "`hf cache ls` lists the cache.": "-cl --cache-list",
     "Shardline is under the Apache License 2.0.": "--license",
     "--help lists the flags.": "--completion-bash",

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from shardline.cli.parser import GIVEN, IGNORED, Options, UsageError
+from shardline.cli.parser import BESIDE, GIVEN, IGNORED, Options, UsageError
 from shardline.cli.preset_file import GLOBAL, Preset, read_presets
 from shardline.cli.refusals import conflicts
 from shardline.gateway.models.listing import Launch, Library, Listing, ListingError, Source
 from shardline.hub.cache import cached_models
-from shardline.hub.choice import choose_model, model_files
+from shardline.hub.choice import choose_model, choose_projector, model_files
 from shardline.hub.errors import HubError
 
 log = logging.getLogger(__name__)
@@ -20,9 +20,10 @@ log = logging.getLogger(__name__)
 # What no preset can change, since there is one gateway and one Ray.
 _SERVERS_OWN = re.compile(
     r"host|port|api_keys|file_keys|api_prefix|public_metrics|verbose|log_format|drain_timeout|"
-    r"ray_address|list_devices|cors_.*|models_.*"
+    r"ray_address|list_devices|image_max_pixels|cors_.*|models_.*"
 )
-_MODELS_OWN = ("model", "hf_file", "aliases")  # which no model takes from the command line
+_MODELS_OWN = ("model", "hf_file", "mmproj", "aliases")  # none comes from the command line
+_NOT_THE_NAME = re.compile(r"^mmproj[-._]|[-._](?:mmproj|ud|b?f16|f32|[it]?q\d\w*)(?![a-z0-9])")
 
 
 @dataclass
@@ -81,6 +82,7 @@ def _scan(options: Options, launch: Callable[[Options], Launch]) -> list[Listing
                 merged.get("load_on_startup", False),
                 merged.get("sleep_seconds"),
                 merged.get("stop_seconds"),
+                merged.get("uses_projector", True) and bool(merged.keys() & {"mmproj", BESIDE}),
             )
         )
     most, at_once = (
@@ -100,8 +102,11 @@ def _find(folder: Path | None, presets: dict[str, Preset], shared: Preset) -> di
         name: _Found("cache", {"model": name, "offline": True}, ["--hf-repo", name])
         for name in cached
     }
-    for name, path in _in_folder(folder) if folder else ():
+    for name, path, projector in _in_folder(folder) if folder else ():
         found[name] = _Found("models_dir", {"model": path}, ["--model", str(path)])
+        if projector:
+            found[name].options[BESIDE] = projector
+            found[name].arguments += "--mmproj", str(projector)
     for name, preset in presets.items():
         merged = shared.options | preset.options
         if merged.get("hides_cached") and isinstance(reference := merged.get("model"), str):
@@ -117,7 +122,8 @@ def _find(folder: Path | None, presets: dict[str, Preset], shared: Preset) -> di
     return found
 
 
-def _in_folder(folder: Path) -> Iterator[tuple[str, Path]]:
+def _in_folder(folder: Path) -> Iterator[tuple[str, Path, Path | None]]:
+    """Names, with the files of the model and of its projector."""
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
@@ -127,11 +133,19 @@ def _in_folder(folder: Path) -> Iterator[tuple[str, Path]]:
             if entry.is_dir():
                 files = [each.name for each in filter(_is_shown, entry.iterdir())]
                 if file := choose_model(files, ""):
-                    yield entry.name, entry / file
+                    projector = choose_projector(files, file)
+                    yield entry.name, entry / file, entry / projector if projector else None
             elif model_files([entry.name]):
-                yield entry.stem, entry
+                own = [each.name for each in entries if _family(each) == _family(entry)]
+                projector = choose_projector(own, entry.name)
+                yield entry.stem, entry, folder / projector if projector else None
         except OSError as error:
             log.warning("Skipping %a: %s", str(entry), error.strerror)
+
+
+def _family(path: Path) -> str:
+    """What `NAME-Q4_K_M.gguf` shares with `mmproj-NAME-F16.gguf` and `NAME.mmproj-F16.gguf`."""
+    return _NOT_THE_NAME.sub("", path.stem.lower())
 
 
 def _is_shown(path: Path) -> bool:

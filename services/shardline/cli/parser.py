@@ -14,6 +14,7 @@ from shardline.cli.values import NoEffect, boolean
 Options = dict[str, Any]
 IGNORED = "ignored"  # the key that collects the names of flags with no effect
 GIVEN = "given"  # the key of the keys that the command line sets, which beat a preset's
+BESIDE = "beside"  # the key of a projector that was found beside its model
 HELP_FLAGS = ("-h", "--help", "--usage")
 _PREFIX = "LLAMA_ARG_"
 _NEGATION = "LLAMA_ARG_NO_"

@@ -1,10 +1,11 @@
-"""llama-server's presets for code completion and gpt-oss, as the flags that they stand for."""
+"""llama-server's presets for code completion, gpt-oss and Gemma, as the flags that they stand for."""
 
 from shardline.cli.parser import Flag
 
 _CODER = "Qwen2.5-Coder-{}-Q8_0"
 _DRAFT = f"-hfd ggml-org/{_CODER.format('0.5B')}-GGUF"
 _GPT_OSS = "--port 8013 -ub 2048 -np 2 -c 262144 --temp 1 --top-p 1 --top-k 0 --min-p 0.01"
+_GEMMA = "-hf ggml-org/gemma-3-{}-it-qat-GGUF --port 8014 -c 0"
 
 
 def _preset(name: str, model: str, more: str = "") -> Flag:
@@ -19,5 +20,9 @@ PRESETS = (
     *(
         Flag(f"--{name}-default", "preset", stands_for=f"-hf ggml-org/{name}-GGUF {more}{_GPT_OSS}")
         for name, more in (("gpt-oss-20b", "-hff gpt-oss-20b-mxfp4.gguf "), ("gpt-oss-120b", ""))
+    ),
+    *(
+        Flag(f"--vision-gemma-{size}-default", "preset", stands_for=_GEMMA.format(size))
+        for size in ("4b", "12b")
     ),
 )

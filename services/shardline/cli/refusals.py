@@ -1,5 +1,6 @@
 """What a command line is refused for beyond its single flags, so that all of it is said at once."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ def conflicts(options: Options) -> Iterator[str]:
         yield "-dev gpu rules out the CPU, and -ngl 0 rules out GPUs."
     if options.get("nodes", 1) > 1 and "ray_address" not in options:
         yield "--nodes needs --ray-address."
+    if (options.get("image_min_tokens") or 0) > (options.get("image_max_tokens") or math.inf):
+        yield "--image-min-tokens is above --image-max-tokens."
     if "free" in options and "ray_address" in options:
         yield "--free plans for this machine, and --ray-address for a cluster: give one of them."
 

@@ -74,6 +74,8 @@ def print_plan(plan: Plan, nodes: Sequence[Inventory]) -> None:
         for stage, kept in enumerate(map(_kept_on_host, replica.stages)):
             if kept:
                 print(f"Stage {stage} keeps {kept}.")
+        if replica.projector:
+            print(f"The {_tower(replica)}.")
         if replica.tier_bytes:
             print(f"The {_tier(replica)}.")
     for note in plan.notes:
@@ -89,11 +91,15 @@ def plan_lines(plan: Plan, nodes: Sequence[Inventory]) -> Iterator[str]:
             yield f"  stage {stage}: {device}, layers {layers}, up to {memory}, {setting}"
             if kept:
                 yield f"  stage {stage} keeps {kept}"
+        if replica.projector:
+            yield f"  the {_tower(replica)}"
         if replica.tier_bytes:
             yield f"  the {_tier(replica)}"
 
 
 def spell_layers(stage: StagePlan, replica: ReplicaPlan) -> str:
+    if replica.encoder:
+        return "all"
     layers = [f"{stage.layers[0]}-{stage.layers[-1]}"] if stage.layers else []
     return " + ".join(layers + ["head"] * (stage is replica.stages[-1]))
 
@@ -140,6 +146,11 @@ def print_facts(facts: Iterable[tuple[str, object]]) -> None:
 
 def _capacity(replica: ReplicaPlan) -> str:
     limits = replica.limits
+    if replica.encoder:
+        return (
+            f"an encoder, with inputs of up to {limits.context} tokens, "
+            f"and {limits.step_tokens} tokens per step"
+        )
     snapshots = f", {replica.spare_pages // (limits.snapshot_pages + 1)} state snapshots"
     usual = replica.usual_step_tokens
     wide = f" ({limits.step_tokens} for a prompt alone)" * (limits.step_tokens > usual)
@@ -147,6 +158,16 @@ def _capacity(replica: ReplicaPlan) -> str:
         f"KV pool of {replica.pool_pages * PAGE_TOKENS} tokens ({limits.kv_type}), "
         f"context of {limits.context} per request, {replica.max_running} running at once, "
         f"{usual} tokens per step{wide}{snapshots * replica.recurrent}"
+    )
+
+
+def _tower(replica: ReplicaPlan) -> str:
+    projector, stage = replica.projector, replica.stages[0]
+    assert projector is not None
+    return (
+        f"projector {projector.path.name} takes {spell_bytes(stage.tower_bytes)} of stage 0, "
+        f"on {stage.device if projector.offload else 'the CPU'}, "
+        f"for up to {projector.most_rows} tokens at a time"
     )
 
 

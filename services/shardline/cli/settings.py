@@ -9,6 +9,7 @@ from shardline.cli.sampling import default_sampling
 from shardline.cli.values import CACHE_TYPES, LARGEST
 from shardline.engine.placement.settings import PlacementSettings
 from shardline.fleet.settings import FleetSettings
+from shardline.gateway.pictures.settings import PictureSettings
 from shardline.gateway.settings import ApiSettings
 from shardline.model.rope import RopeOverride
 from shardline.worker.devices.names import ANY_GPU, CPU
@@ -40,7 +41,10 @@ def api_settings(options: Options, vocab: int) -> ApiSettings:
     chosen.update(api_keys=api_keys(options), chat_template_kwargs=_template_variables(options))
     if isinstance(options["model"], str):
         chosen.setdefault("aliases", (options["model"],))
-    return ApiSettings(**chosen, sampling=default_sampling(options, vocab))
+    if options.get("rerank"):
+        chosen.update(pooling="rank")
+    pictures = PictureSettings(**_fields(PictureSettings, options))
+    return ApiSettings(**chosen, sampling=default_sampling(options, vocab), pictures=pictures)
 
 
 def server_settings(options: Options) -> ApiSettings:

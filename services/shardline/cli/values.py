@@ -74,12 +74,8 @@ def tolerant(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return attempt
 
 
-def choice(*words: str, refused: str = "") -> Callable[[str], str]:
-    """`refused` lists llama-server's other words."""
-
+def choice(*words: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if text in refused.split():
-            raise ValueError(f"{text} is not supported; use {' or '.join(words)}.")
         if text not in words:
             raise _expected(" or ".join(words), text)
         return text

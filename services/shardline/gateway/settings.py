@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardline.engine.request import Pooling, Sampling
+from shardline.gateway.pictures.settings import PictureSettings
 from shardline.gateway.text.parsing.pieces import ReasoningFormat
 
 
@@ -32,7 +33,10 @@ class ApiSettings:
     grammar: str | None = None  # GBNF
     json_schema: Mapping[str, object] | None = None
     pooling: Pooling | None = None  # None takes the file's, or else "mean"
+    embd_normalize: int = 2  # the norm's order; -1 is none, and 0 scales to the range of int16
     spm_infill: bool = False  # whether /infill puts the suffix before the prefix
+
+    pictures: PictureSettings = field(default_factory=PictureSettings)
 
     chat_template: str | None = None  # Jinja text or "chatml"; None takes the file's
     chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.gaps import Gaps, encode
 from shardline.gateway.generation.choice import Choice, Delta
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job
+from shardline.gateway.generation.uses import Uses
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Origin:
     id: str
     model: str
     tokenizer: Tokenizer
+    uses: Uses
     created: int = field(default_factory=lambda: int(time.time()))
     gaps: Gaps = field(default_factory=Gaps)
 

@@ -7,6 +7,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 from msgspec.structs import replace
 
 from shardline.engine.request import Request, Update
@@ -23,6 +24,7 @@ Finish = Literal["end", "word", "length", "calls"]
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _NO_LOGPROBS = Logprobs()
+_NO_EMBEDDING = np.empty(0, np.float32)
 _TOKEN_BYTES = 8  # here and in its stream
 _BLOCK_BYTES = 256
 
@@ -64,7 +66,7 @@ class Choice:
         self.tokens = array("i")
         self.logprobs = _NO_LOGPROBS if self.request.num_logprobs is None else Logprobs()
         self.prompt_logprobs = _NO_LOGPROBS  # for all but the first token
-        self.embedding = array("d")
+        self.embedding = _NO_EMBEDDING
         self.size = 0  # of the above, in bytes
         self.finish: Finish | None = None
         self.error: str | None = None  # why it ended without a finish
@@ -169,8 +171,8 @@ class Choice:
             self.prompt_logprobs = Logprobs(update.prompt_logprobs)
             self.size += self.prompt_logprobs.size
         if update.embedding:
-            self.embedding.fromlist(update.embedding)
-            self.size += self.embedding.itemsize * len(update.embedding)
+            self.embedding = np.frombuffer(update.embedding, np.float32)
+            self.size += len(update.embedding)
 
     def _read(self, tokens: list[int]) -> int:
         """Parse tokens until one ends the reply or its budget, and return how many count."""

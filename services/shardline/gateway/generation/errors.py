@@ -17,6 +17,20 @@ class PromptTooLong(RequestError):
         self.context = context
 
 
+class InputTooLong(PromptTooLong):
+    """For an encoder, whose limit no flag lifts."""
+
+    def __init__(self, field: str, num_tokens: int, context: int, what: str) -> None:
+        RequestError.__init__(
+            self,
+            field,
+            f"{what} ({num_tokens} tokens) exceeds the available context size ({context} tokens); "
+            "shorten it, or split it into several",
+        )
+        self.num_tokens = num_tokens
+        self.context = context
+
+
 class NotSupported(Exception):
     """The model cannot do what a route is for."""
 

@@ -55,3 +55,5 @@ class Job:
     place_tokens: bool = False  # whether to find out which tokens wrote each block
     score_prompt: bool = False
     embed: bool = False
+    wants_one_vector: bool = False  # for each prompt, and so not one for each token
+    query: str | None = None  # with `embed`: each prompt is a document, to be scored against this

@@ -1,17 +1,22 @@
 """Turning a job into the fleet's requests. This is the slow part, and it is safe in threads."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from shardline.engine.request import Constraint, Pooling, Request
+from shardline.engine.request import Constraint, Picture, Request
 from shardline.gateway.generation.constraints import Constraints, Sketch
-from shardline.gateway.generation.errors import PromptTooLong
+from shardline.gateway.generation.errors import InputTooLong, PromptTooLong
 from shardline.gateway.generation.infill import InfillLayout
 from shardline.gateway.generation.job import Infill, Job, LineLimits, RawPrompt
 from shardline.gateway.generation.sampling import SEEDS, first_seed, resolve_sampling, uses_dry
+from shardline.gateway.generation.uses import Uses
+from shardline.gateway.pictures.geometry import Layout
+from shardline.gateway.pictures.sight import Sight, Spot
 from shardline.gateway.settings import ApiSettings
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.chat import Chat
 from shardline.gateway.text.checks import Check, carry_on
 from shardline.gateway.text.errors import RequestError
@@ -70,13 +75,38 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Pictured:
+    """A request's pictures, as far as their headers tell."""
+
+    album: Album
+    layouts: Sequence[Layout]
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    tokens: Ids
+    spots: Sequence[Spot] = ()
+    types: bytes = b""
+
+
+@dataclass(frozen=True)
 class Prepared:
-    """A job's tasks, but for their constraints."""
+    """A job's tasks, but for their constraints and their pixels."""
 
     tasks: list[Task]  # one for each choice of each prompt, in that order
     sketch: Sketch | None
     answer_sketch: Sketch | None  # for after a thought that its budget ends
     size: int  # in bytes
+    spots: list[Sequence[Spot]]  # for each task
+
+    def with_pixels(self, pictures: Sequence[Sequence[Picture]]) -> "Prepared":
+        """`pictures` has the views of each of the album's."""
+        tasks = []
+        for task, spots in zip(self.tasks, self.spots, strict=True):
+            placed = (replace(pictures[at.picture][at.view], start=at.start) for at in spots)
+            request = replace(task.request, pictures=tuple(placed))
+            tasks.append(dataclasses.replace(task, request=request))
+        return dataclasses.replace(self, tasks=tasks)
 
 
 class Preparer:
@@ -85,14 +115,16 @@ class Preparer:
         text: TextModel,
         constraints: Constraints,
         settings: ApiSettings,
-        pooling: Pooling,
+        uses: Uses,
         infill: InfillLayout,
+        sight: Sight | None,
     ) -> None:
         self._tokenizer = tokenizer = text.tokenizer
         self._constraints = constraints
         self._template = text.template
         self._settings = settings
-        self._pooling = pooling
+        self._uses = uses
+        self._sight = sight
         self._infill = infill
         thinking = {} if settings.reasoning is None else {"enable_thinking": settings.reasoning}
         self._variables = {**settings.chat_template_kwargs, **thinking}
@@ -107,30 +139,40 @@ class Preparer:
         except RequestError as error:
             raise ModelError(str(error)) from error
 
-    def render(self, chat: Chat, check: Check) -> Prompt:
-        return self._template.render(chat, self._variables, check)
+    def render(self, chat: Chat, album: Album | None, check: Check) -> Prompt:
+        return self._template.render(chat, self._variables, check, album)
 
-    def tokenize(self, prompt: RawPrompt, field: str, check: Check, eos: bool = False) -> Ids:
-        """A prompt that starts with text gets a BOS, and one that starts with ids does not."""
-        tokens = self._tokenizer.encode_mixed(prompt, field, check=check)
-        starts_with_text = prompt and isinstance(prompt[0], str)
-        return self._tokenizer.add_special(tokens, eos) if starts_with_text else tokens
+    def count(self, chat: Chat, pictured: Pictured | None, check: Check) -> int:
+        text = self.render(chat, pictured and pictured.album, check).text
+        return len(self._encode([text], Job(chat, "messages"), pictured, check).tokens)
 
     def is_quick(self, job: Job) -> bool:
         """Whether a job from a small body is sure to be prepared in about a millisecond."""
         prompts = job.prompts
-        if not isinstance(prompts, list) or job.logit_bias or job.choices * len(prompts) > 16:
+        if (
+            not isinstance(prompts, list)
+            or job.query
+            or job.logit_bias
+            or job.choices * len(prompts) > 16
+        ):
             return False
         if uses_dry(job, self._settings.sampling):  # its breakers take a search of the vocabulary
             return False
         return sum(map(len, job.stop)) <= _INLINE_STOP_CHARACTERS
 
     def prepare(
-        self, job: Job, context: int, cache_scope: bytes, check: Check = carry_on
+        self,
+        job: Job,
+        pictured: Pictured | None,
+        context: int,
+        cache_scope: bytes,
+        check: Check = carry_on,
     ) -> Prepared:
+        """`pictured` is None for a model without a projector."""
+        pooling = self._uses.pooling(job)
         chat = job.prompts if isinstance(job.prompts, Chat) else None
         if isinstance(job.prompts, Chat):
-            rendered = self.render(job.prompts, check)
+            rendered = self.render(job.prompts, pictured and pictured.album, check)
             prompts: list[RawPrompt] = [[rendered.text]]
             markup = self._markup(job, job.prompts, rendered)
         elif isinstance(job.prompts, Infill):
@@ -139,9 +181,13 @@ class Preparer:
             prompts, markup = job.prompts, Markup()
         num_choices = len(prompts) * job.choices
         _check_count(job, num_choices)
-        encoded = [self._fitting_tokens(prompt, job, context, check) for prompt in prompts]
+        encoded = []
+        for number, prompt in enumerate(prompts):
+            encoded.append(self._encode(prompt, job, pictured, check))
+            field = f"{job.prompt_field}[{number}]" if job.embed and num_choices > 1 else None
+            self._check_length(len(encoded[-1].tokens), job, field or job.prompt_field, context)
 
-        base = self._request(job, chat, cache_scope, check)
+        base = replace(self._request(job, chat, cache_scope, check), pooling=pooling)
         if job.logit_bias and len(base.sampling.logit_bias) * num_choices > MAX_BIASES:
             problem = f"biased tokens times choices pass the limit of {MAX_BIASES}"
             raise RequestError("logit_bias", problem)
@@ -151,24 +197,29 @@ class Preparer:
         sketch = self._constraints.sketch(shape, chat, markup.thinking)
         stops, seed = StopTable(job.stop, check), first_seed(job, self._settings.seed)
         tasks, field = [], sketch.field if sketch else ""
-        for prompt in encoded:
-            max_tokens = self._max_tokens(job, len(prompt), context, num_choices)
+        for each in encoded:
+            tokens = self._tokenizer.as_list(each.tokens)
+            max_tokens = self._max_tokens(job, len(tokens), context, num_choices)
             for choice in range(job.choices):
                 sampling = replace(base.sampling, seed=(seed + choice) % SEEDS)
-                request = replace(base, prompt=prompt, max_tokens=max_tokens, sampling=sampling)
+                request = replace(
+                    base, prompt=tokens, max_tokens=max_tokens, sampling=sampling, types=each.types
+                )
                 tasks.append(
                     Task(request, stops, markup, budget, field, job.line_limits, job.place_tokens)
                 )
         size = (
             stops.size
-            + _TOKEN_BYTES * sum(map(len, encoded))
+            + _TOKEN_BYTES * sum(len(each.tokens) for each in encoded)
+            + sum(layout.num_bytes for layout in (pictured.layouts if pictured else ()))
             + _BIAS_BYTES * len(base.sampling.logit_bias)
             + _TOKEN_BYTES * sum(each.size for each in base.sampling.breakers)
             + num_choices * (_CHOICE_BYTES + _ALTERNATIVE_BYTES * (base.num_logprobs or 0))
         )
         lead: Lead = "spent" if after_thought == "possible" else after_thought
         answer_sketch = self._constraints.sketch(shape, chat, lead) if budget else None
-        return Prepared(tasks, sketch, answer_sketch, size)
+        spots = [each.spots for each in encoded for _ in range(job.choices)]
+        return Prepared(tasks, sketch, answer_sketch, size, spots)
 
     async def constrain(self, prepared: Prepared) -> list[Task]:
         """The complete tasks. This belongs to the event loop's thread."""
@@ -185,18 +236,36 @@ class Preparer:
             for task in prepared.tasks
         ]
 
-    def _fitting_tokens(self, prompt: RawPrompt, job: Job, context: int, check: Check) -> list[int]:
+    def _encode(
+        self, prompt: RawPrompt, job: Job, pictured: Pictured | None, check: Check
+    ) -> _Encoded:
+        """A prompt that starts with text gets a BOS, and one that starts with ids does not."""
+        text = prompt[0] if prompt and isinstance(prompt[0], str) else None
+        if job.query is not None and self._uses.ranker:
+            check()
+            tokens, types = self._uses.ranker.prompt(job.query, text or "", check)
+            return _Encoded(tokens, types=types)
+        if self._sight and pictured and text:
+            items, is_chat = pictured.album.split(text), isinstance(job.prompts, Chat)
+            if is_chat or items[1:]:
+                return _Encoded(*self._sight.encode(items, pictured.layouts, is_chat, check))
         try:
-            tokens = self.tokenize(prompt, job.prompt_field, check, eos=job.embed)
+            tokens = self._tokenizer.encode_mixed(prompt, job.prompt_field, check=check)
         except RequestError as error:  # An id is outside the vocabulary.
             if not job.embed:
                 raise
             raise RequestError(error.field, f"{error.problem}; {_FOREIGN_TOKENS}") from error
-        if not len(tokens):
+        return _Encoded(tokens if text is None else self._tokenizer.add_special(tokens, job.embed))
+
+    def _check_length(self, length: int, job: Job, field: str, context: int) -> None:
+        if not length:
             raise RequestError(job.prompt_field, "must not be empty")
-        if len(tokens) + (job.max_tokens != 0) > context:
-            raise PromptTooLong(job.prompt_field, len(tokens), context)
-        return self._tokenizer.as_list(tokens)
+        if length + (job.max_tokens != 0) <= context:
+            return
+        if not self._uses.is_encoder:
+            raise PromptTooLong(field, length, context)
+        what = "the input" if job.query is None else "the document with the query"
+        raise InputTooLong(field, length, context, what)
 
     def _markup(self, job: Job, chat: Chat, prompt: Prompt) -> Markup:
         may_call = chat.tools and chat.tool_choice.mode != "none"
@@ -224,7 +293,6 @@ class Preparer:
             stop_tokens=tokenizer.end_tokens,
             num_logprobs=job.num_logprobs and min(job.num_logprobs, len(tokenizer)),
             score_prompt=job.score_prompt,
-            pooling=self._pooling if job.embed else None,
             cache_prompt=settings.cache_prompt if job.cache_prompt is None else job.cache_prompt,
             cache_scope=scope,
         )

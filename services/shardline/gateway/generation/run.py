@@ -21,6 +21,7 @@ from shardline.gateway.text.tokenizer import Tokenizer
 # enough that other jobs get their turn.
 _CHOICES_PER_SLOT = 2
 _FIRST_WEIGHT = 1 << 18  # tokens, biases and grammar bytes to send in one turn of the event loop
+_PIXEL_BYTES_PER_TOKEN = 64  # that take as long to send
 
 
 class Generator:
@@ -160,4 +161,5 @@ class Generation:
 def _weight(choice: Choice) -> int:
     request = choice.request
     grammar = request.constraint.grammar if request.constraint else ""
-    return len(request.prompt) + len(request.sampling.logit_bias) + len(grammar)
+    pixels = sum(len(each.pixels) for each in request.pictures) // _PIXEL_BYTES_PER_TOKEN
+    return pixels + len(request.prompt) + len(request.sampling.logit_bias) + len(grammar)

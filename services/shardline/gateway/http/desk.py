@@ -8,8 +8,10 @@ import msgspec
 from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.requests import Request
 
+from shardline.gateway.generation.darkroom import Darkroom, Negative
 from shardline.gateway.generation.lanes import Lane, Lanes
 from shardline.gateway.generation.memory import Memory, return_large_blocks
+from shardline.gateway.generation.prepare import Pictured
 from shardline.gateway.http.body import decode_body
 from shardline.gateway.http.exchange import Exchange
 from shardline.gateway.http.presence import while_connected
@@ -18,6 +20,7 @@ from shardline.gateway.models.catalog import Catalog
 from shardline.gateway.models.model import Model
 from shardline.gateway.models.service import Service
 from shardline.gateway.settings import ApiSettings
+from shardline.gateway.text.album import Album
 
 MODEL_QUERY = {"model": "With several models, the one that is meant."}
 AUTOLOAD_QUERY = {"autoload": "true or false: whether a model that is not loaded gets loaded."}
@@ -46,6 +49,7 @@ class Desk:
             Lane("prepare-long", threads=1, max_bytes=2 << 20, seconds=0.5),
             Lane("prepare-costly", threads=1, max_bytes=math.inf, seconds=math.inf),
         )
+        self.darkroom = Darkroom()
         self.writer = ThreadPoolExecutor(1, "write")  # of long replies, a slice of each in turn
         # The loop takes the GIL anew for each socket that is ready. At the default of 5 ms a
         # turn, one busy thread and 64 streams would hold a probe up for 300 ms.
@@ -83,6 +87,15 @@ class Desk:
         request.state.exchange.on_end = lambda: catalog.residency.leave(model)
         assert model.service is not None
         return model.service
+
+    async def read_pictures(
+        self, request: Request, service: Service, album: Album | None
+    ) -> tuple[Pictured | None, list[Negative]]:
+        """Fetch them, and read their headers."""
+        if album is None or service.sight is None:
+            return None, []
+        negatives = await self.darkroom.read(album, service.sight, request.state.exchange.claim)
+        return Pictured(album, [each.layout for each in negatives]), negatives
 
     async def opened(self, request: Request, model: Model) -> Service:
         """For what needs no worker, and so neither wakes a model nor keeps it awake."""

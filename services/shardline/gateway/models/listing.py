@@ -7,6 +7,7 @@ from typing import Literal
 from shardline.engine.plan import Plan
 from shardline.fleet.budget import Place
 from shardline.fleet.settings import FleetSettings
+from shardline.gateway.pictures.geometry import Geometry
 from shardline.gateway.settings import ApiSettings
 from shardline.model.checkpoint import Checkpoint
 from shardline.worker.devices.inventory import Inventory
@@ -27,6 +28,7 @@ class Launch:
     api: ApiSettings
     place: Place
     report: Callable[[Plan, Sequence[Inventory]], None]  # logs the plan that was chosen
+    geometry: Geometry | None = None  # of its projector
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Listing:
     load_on_startup: bool = field(default=False, compare=False)
     sleep_seconds: float | None = None
     stop_seconds: float | None = None
+    has_projector: bool = False  # as far as is known without opening or fetching it
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,8 @@ class Model(Guest):
         with ExitStack() as unless_sound:
             constraints = Constraints(text)
             unless_sound.callback(constraints.close)
-            service = Service(launch.api, checkpoint, text, constraints, fleet, self.metrics)
+            service = Service(
+                launch.api, checkpoint, text, constraints, fleet, self.metrics, launch.geometry
+            )
             unless_sound.pop_all()
         return service, (launch, site)

@@ -1,15 +1,16 @@
 """What the routes need of one model."""
 
-from gguf import PoolingType
-
-from shardline.engine.request import Pooling
 from shardline.fleet.fleet import Fleet
 from shardline.gateway.generation.constraints import Constraints
 from shardline.gateway.generation.infill import InfillLayout
 from shardline.gateway.generation.prepare import Preparer
 from shardline.gateway.generation.run import Generator
+from shardline.gateway.generation.uses import Uses
 from shardline.gateway.metrics.requests import RequestMetrics
+from shardline.gateway.pictures.geometry import Geometry
+from shardline.gateway.pictures.sight import Sight
 from shardline.gateway.settings import ApiSettings
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.model import TextModel
 from shardline.model.checkpoint import Checkpoint
 
@@ -23,6 +24,7 @@ class Service:
         constraints: Constraints,
         fleet: Fleet,
         metrics: RequestMetrics,
+        geometry: Geometry | None = None,
     ) -> None:
         self.settings = settings
         self.checkpoint = checkpoint
@@ -30,13 +32,12 @@ class Service:
         self.constraints = constraints
         self.fleet = fleet
         self.model_name = settings.model_name(checkpoint.path)
-        pooling = settings.pooling or _file_pooling(checkpoint)
+        self.uses = Uses(settings, checkpoint, text.tokenizer)
+        self.sight = geometry and Sight(settings.pictures, geometry, text.tokenizer)
         infill = InfillLayout(checkpoint, text.tokenizer, settings.spm_infill)
-        self.preparer = Preparer(text, constraints, settings, pooling, infill)
+        self.preparer = Preparer(text, constraints, settings, self.uses, infill, self.sight)
         self.generator = Generator(fleet, text.tokenizer, metrics)
 
-
-def _file_pooling(checkpoint: Checkpoint) -> Pooling:
-    architecture = checkpoint.get("general.architecture", str)
-    kind = checkpoint.get(f"{architecture}.pooling_type", int, PoolingType.MEAN.value)
-    return "last" if kind == PoolingType.LAST else "mean"
+    def album(self) -> Album | None:
+        """For the pictures of one request, if the model takes any."""
+        return self.sight.album() if self.sight else None

@@ -12,7 +12,7 @@ from yarl import URL
 
 from shardline.gateway.pictures.errors import BadPicture
 from shardline.gateway.pictures.settings import PictureSettings
-from shardline.gateway.pictures.sources import check_bytes
+from shardline.gateway.pictures.sources import ALLOW_HOST, check_bytes
 
 DOWNLOAD_SECONDS = 10.0  # with all redirects
 MAX_REDIRECTS = 5
@@ -44,10 +44,8 @@ async def _get(url: URL, settings: PictureSettings, hold: Callable[[int], None])
     """The file, or where it has moved. Each host on the way must be allowed."""
     patterns = matching_hosts(url, settings.media_hosts)
     if not patterns:
-        raise BadPicture(
-            f"this server does not fetch pictures from {url.raw_host or url.scheme!r}; "
-            "send a data: URL, or allow the host with --media-hosts"
-        )
+        place = f"{url.scheme}://{url.host_port_subcomponent or ''}"
+        raise BadPicture(f"this server fetches no pictures from {place[:300]!r}; {ALLOW_HOST}")
     is_named = any("*" not in pattern for pattern in patterns)
     connector = aiohttp.TCPConnector(socket_factory=None if is_named else _public_socket)
     async with (

@@ -6,9 +6,6 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class PictureSettings:
-    # For one picture. None is the model's default.
-    image_min_tokens: int | None = None
-    image_max_tokens: int | None = None
     image_max_bytes: int = 10 << 20
     image_max_pixels: int = 1 << 26
     image_max_count: int = 100  # in one request

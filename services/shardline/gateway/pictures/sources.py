@@ -9,6 +9,7 @@ from urllib.parse import unquote, unquote_to_bytes
 from shardline.gateway.pictures.errors import BadPicture
 from shardline.gateway.pictures.settings import PictureSettings
 
+ALLOW_HOST = "send a data: URL, or allow the host with --media-hosts"
 _SCHEME = re.compile(r"\s{0,64}([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE | re.ASCII)
 _STANDARD_DIGITS = bytes.maketrans(b"-_", b"+/")
 
@@ -16,6 +17,11 @@ _STANDARD_DIGITS = bytes.maketrans(b"-_", b"+/")
 def scheme_of(url: str) -> str:
     """Bare base64 has none."""
     return found[1].lower() if (found := _SCHEME.match(url)) else ""
+
+
+def is_remote(url: str, settings: PictureSettings) -> bool:
+    """Whether it may be one to download. All others are for `read_local`."""
+    return bool(settings.media_hosts) and scheme_of(url) in ("http", "https")
 
 
 def check_bytes(count: int, settings: PictureSettings) -> None:
@@ -33,6 +39,8 @@ def read_local(url: str, settings: PictureSettings) -> bytes:
             data = _from_base64(payload) if is_base64 else unquote_to_bytes(payload)
         case "file":
             data = _from_folder(unquote(url.strip()[len("file:") :].removeprefix("//")), settings)
+        case "http" | "https":
+            raise BadPicture(f"this server fetches no pictures; {ALLOW_HOST}")
         case scheme:
             raise BadPicture(f"a {scheme}: URL cannot be read; send the picture as a data: URL")
     check_bytes(len(data), settings)

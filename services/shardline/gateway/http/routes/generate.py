@@ -19,12 +19,12 @@ from shardline.gateway.dialects.gaps import encode
 from shardline.gateway.dialects.infill import InfillRequest
 from shardline.gateway.dialects.native import NATIVE_RESULTS, NativeRequest
 from shardline.gateway.dialects.openai import Completion
+from shardline.gateway.dialects.rerank import Ranking, RerankRequest, Score
 from shardline.gateway.dialects.responses import ResponsesRequest
 from shardline.gateway.dialects.responses_reply import ResponseResult
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job
-from shardline.gateway.generation.lanes import Allowance
-from shardline.gateway.generation.prepare import Prepared
+from shardline.gateway.generation.prepare import Pictured, Prepared
 from shardline.gateway.http.body import decode_body, read_body
 from shardline.gateway.http.census import Census
 from shardline.gateway.http.delivery import Delivery
@@ -33,6 +33,7 @@ from shardline.gateway.http.exchange import Exchange
 from shardline.gateway.http.presence import while_connected
 from shardline.gateway.http.routing import EVENT_STREAM, Endpoint, Routes
 from shardline.gateway.models.service import Service
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.chat import Chat
 from shardline.gateway.text.checks import Check, carry_on
 
@@ -55,6 +56,12 @@ _EMBEDDING = (
         NativeEmbeddingRequest,
         list[NativeEmbedding],
     ),
+    (
+        "/v1/rerank /rerank /v1/reranking /reranking",
+        "Rerank",
+        RerankRequest,
+        (Ranking, list[Score]),
+    ),
 )
 
 
@@ -75,7 +82,7 @@ def _endpoint(desk: Desk, kind: type[Body]) -> Endpoint:
         exchange: Exchange = request.state.exchange
         raw = await read_body(request, exchange.claim)
         service = await desk.running(request, await desk.named(request, raw))
-        origin = Origin(exchange.id, service.model_name, service.text.tokenizer)
+        origin = Origin(exchange.id, service.model_name, service.text.tokenizer, service.uses)
         try:
             body, prepared = await _prepare(desk, service, request, raw, kind)
         except StreamedOverflow as error:
@@ -105,38 +112,40 @@ async def _prepare(
     exchange: Exchange = request.state.exchange
     preparer, claim = service.preparer, exchange.claim
     context = service.fleet.context
+    is_small, body_bytes = len(raw) <= _INLINE_BODY_BYTES, claim.size
 
-    def prepare(body: Body, job: Job, check: Check = carry_on) -> Prepared:
+    def translate(check: Check = carry_on) -> tuple[Body, Job, Album | None]:
+        body, album = decode_body(raw, kind, check), service.album()
+        return body, body.job(album), album
+
+    def prepare(pictured: Pictured | None, check: Check = carry_on) -> Prepared:
+        nonlocal body_bytes
         exchange.skipped_tools = body.skipped_tools
         try:
-            return preparer.prepare(job, context, exchange.cache_scope, check)
+            prepared = preparer.prepare(job, pictured, context, exchange.cache_scope, check)
         except PromptTooLong as error:
             raise body.overflow(error) from None
+        if not is_small:
+            is_chat = isinstance(job.prompts, Chat)
+            body_bytes = _drop(body, job.prompt_field) if is_chat else body_bytes - len(raw)
+        return prepared
 
-    if len(raw) <= _INLINE_BODY_BYTES:
-        body = decode_body(raw, kind)
-        job = body.job()
-        if preparer.is_quick(job):
-            prepared = prepare(body, job)
-        else:
-            async with while_connected(request.receive):
-                prepared = await desk.lanes.run(
-                    lambda limit: prepare(body, job, limit.check), len(raw)
-                )
-        claim.resize(claim.size + prepared.size)
-        return body, prepared
-
-    decoded_bytes = claim.size - len(raw)
-
-    def work(allowance: Allowance) -> tuple[Body, Prepared, int]:
-        body = decode_body(raw, kind, allowance.check)
-        job = body.job()
-        prepared = prepare(body, job, allowance.check)
-        is_chat = isinstance(job.prompts, Chat)
-        return body, prepared, _drop(body, job.prompt_field) if is_chat else decoded_bytes
+    if is_small:
+        body, job, album = translate()
+        if preparer.is_quick(job) and not (album and album.sources):
+            prepared = prepare(None)
+            claim.resize(body_bytes + prepared.size)
+            return body, prepared
 
     async with while_connected(request.receive):
-        body, prepared, body_bytes = await desk.lanes.run(work, len(raw))
+        if not is_small:
+            body, job, album = await desk.lanes.run(lambda limit: translate(limit.check), len(raw))
+        pictured, negatives = await desk.read_pictures(request, service, album)
+        prepared = await desk.lanes.run(lambda limit: prepare(pictured, limit.check), len(raw))
+        if negatives and (sight := service.sight):
+            claim.resize(claim.size + prepared.size)
+            scope, develop = exchange.cache_scope, desk.darkroom.develop
+            prepared = prepared.with_pixels([await develop(n, sight, scope) for n in negatives])
     claim.resize(body_bytes + prepared.size)
     return body, prepared
 

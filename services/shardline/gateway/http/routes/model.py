@@ -28,7 +28,7 @@ class ModelMeta(msgspec.Struct):
     n_embd: int
     n_params: int
     size: int
-    vocab_type: int  # llama.cpp's numbers: 1 is SentencePiece, and 2 is BPE
+    vocab_type: int  # llama.cpp's numbers: 1 is SentencePiece, 2 BPE, 3 WordPiece, 4 Unigram
 
 
 class ModelStatus(msgspec.Struct, omit_defaults=True):
@@ -90,6 +90,7 @@ class Properties(msgspec.Struct):
     modalities: dict[str, bool]
     build_info: str
     endpoint_slots: bool
+    media_marker: str  # for the pictures of a prompt to /completion
     endpoint_metrics: bool = True
     is_sleeping: bool = False
 
@@ -120,8 +121,10 @@ def add_model_routes(routes: Routes, desk: Desk) -> None:
     def describe(request: Request, model: Hosted, id: str) -> Model:
         listing, seconds = model.listing, int(created.timestamp())
         status = _status(model, has_key(request))
+        sees = model.service.sight is not None if model.service else listing.has_projector
+        architecture = Architecture(("text", "image")) if sees else Architecture()
         # Clients look for this owner to decide that they may use llama-server's extensions.
-        named = id, listing.aliases, seconds, "llamacpp", status, Architecture()
+        named = id, listing.aliases, seconds, "llamacpp", status, architecture
         entry = Model(*named, model.name, created, "model", source=listing.source)
         if model.service and (catalog.only or model.status != "loading"):
             entry.meta = _meta(model.service)
@@ -137,7 +140,7 @@ def add_model_routes(routes: Routes, desk: Desk) -> None:
             except ListingError as error:
                 raise HTTPException(500, f"The list stays as it was: {error}") from error
         entries = [describe(request, each, name) for name, each in catalog.models.items()]
-        return json_response(ModelList(entries, [OllamaModel(e.id, e.id) for e in entries]))
+        return json_response(ModelList(entries, list(map(_for_ollama, entries))))
 
     async def model(request: Request) -> Response:
         if not (asked := request.path_params["id"]):  # The list's path, with a slash at its end.
@@ -170,6 +173,11 @@ def add_model_routes(routes: Routes, desk: Desk) -> None:
     routes.add("/props", properties, "Defaults and the chat template", gives=gives, query=query)
 
 
+def _for_ollama(model: Model) -> OllamaModel:
+    sees = "image" in model.architecture.input_modalities
+    return OllamaModel(model.id, model.id, ("completion", *["multimodal"] * sees))
+
+
 def _status(model: Hosted, in_full: bool) -> ModelStatus:
     status = ModelStatus(model.shown_status, model.listing.arguments if in_full else ())
     if model.failure:
@@ -190,7 +198,7 @@ def _meta(service: Service) -> ModelMeta:
         n_embd=checkpoint.get(f"{architecture}.embedding_length", int),
         n_params=checkpoint.num_parameters,
         size=checkpoint.size_bytes,
-        vocab_type=1 if tokenizer.is_sentencepiece else 2,
+        vocab_type=tokenizer.vocabulary_type,
     )
 
 
@@ -216,7 +224,8 @@ def _properties(service: Service, build: str) -> Properties:
         },
         bos_token=tokenizer.spell(tokenizer.bos),
         eos_token=tokenizer.spell(tokenizer.eos),
-        modalities={"vision": False, "audio": False},
+        modalities={"vision": service.sight is not None, "audio": False},
         build_info=build,
         endpoint_slots=settings.slots,
+        media_marker=settings.pictures.media_marker,
     )

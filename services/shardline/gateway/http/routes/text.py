@@ -1,6 +1,6 @@
 """The routes that need the tokenizer or the template, but no replica."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -23,12 +23,14 @@ from shardline.gateway.http.output import Output
 from shardline.gateway.http.presence import while_connected
 from shardline.gateway.http.routing import Routes
 from shardline.gateway.models.service import Service
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.chat import Chat
 from shardline.gateway.text.checks import Check
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.tokenizer import Ids
 
 T = TypeVar("T")
+_ChatBody = ChatRequest | MessagesRequest | ResponsesRequest
 
 _SLICE_TOKENS = 1 << 13
 
@@ -91,24 +93,34 @@ def add_text_routes(routes: Routes, desk: Desk) -> None:
     def add(
         paths: str,
         summary: str,
-        takes: type[T],
+        takes: type,
         gives: type,
-        work: Callable[[Service, T, Check], _Answer],
+        answer: Callable[[Request, Service, bytearray], Awaitable[_Answer]],
     ) -> None:
         async def endpoint(request: Request) -> Response:
             claim: Claim = request.state.exchange.claim
             raw = await read_body(request, claim)
             service = await desk.opened(request, await desk.named(request, raw))
-
-            def answer(allowance: Allowance) -> _Answer:
-                return work(service, decode_body(raw, takes, allowance.check), allowance.check)
-
             async with while_connected(request.receive):
-                made = await desk.lanes.run(answer, len(raw))
+                made = await answer(request, service, raw)
             claim.resize(len(made.encoded) + made.gap_bytes)
             return _Delivery(made, desk.writer)
 
         routes.add(paths, endpoint, summary, takes=takes, gives=gives)
+
+    def add_plain(
+        paths: str,
+        summary: str,
+        takes: type[T],
+        gives: type,
+        work: Callable[[Service, T, Check], _Answer],
+    ) -> None:
+        async def answer(request: Request, service: Service, raw: bytearray) -> _Answer:
+            return await desk.lanes.run(
+                lambda a: work(service, decode_body(raw, takes, a.check), a.check), len(raw)
+            )
+
+        add(paths, summary, takes, gives, answer)
 
     def tokenize(service: Service, body: TokenizeRequest, check: Check) -> _Answer:
         tokenizer = service.text.tokenizer
@@ -128,32 +140,42 @@ def add_text_routes(routes: Routes, desk: Desk) -> None:
             raise RequestError("tokens", f"their text passes the limit of {MAX_BODY_BYTES} bytes")
         return _Answer(encode(Detokenized(tokenizer.decode(body.tokens))))
 
-    def apply_template(service: Service, body: ChatRequest, check: Check) -> _Answer:
+    async def apply_template(request: Request, service: Service, raw: bytearray) -> _Answer:
         """Without the BOS that tokenizing adds, so that the prompt can go to /completion."""
         tokenizer = service.text.tokenizer
         bos = tokenizer.spell(tokenizer.bos) if tokenizer.add_bos else ""
-        prompt = service.preparer.render(body.chat(), check).text
-        return _Answer(encode(AppliedTemplate(prompt.removeprefix(bos))))
 
-    def count(service: Service, chat: Chat, check: Check) -> int:
-        preparer = service.preparer
-        return len(preparer.tokenize([preparer.render(chat, check).text], "messages", check))
+        def work(limit: Allowance) -> _Answer:
+            chat, album = _chat(service, raw, ChatRequest, limit.check)
+            prompt = service.preparer.render(chat, album, limit.check).text.removeprefix(bos)
+            return _Answer(encode(AppliedTemplate(album.marked(prompt) if album else prompt)))
 
-    def count_tokens(service: Service, body: MessagesRequest, check: Check) -> _Answer:
-        return _Answer(encode(TokenCount(count(service, body.chat(), check))))
+        return await desk.lanes.run(work, len(raw))
 
-    def input_tokens(
-        service: Service, body: ChatRequest | ResponsesRequest, check: Check
-    ) -> _Answer:
-        return _Answer(encode(InputTokens(count(service, body.chat(), check))))
+    def add_count(paths: str, takes: type[_ChatBody], gives: type[TokenCount]) -> None:
+        async def count(request: Request, service: Service, raw: bytearray) -> _Answer:
+            run, size = desk.lanes.run, len(raw)
+            chat, album = await run(lambda limit: _chat(service, raw, takes, limit.check), size)
+            pictured, _ = await desk.read_pictures(request, service, album)
+            tokens = await run(lambda a: service.preparer.count(chat, pictured, a.check), size)
+            return _Answer(encode(gives(tokens)))
 
-    add("/tokenize", "Text to token ids", TokenizeRequest, Tokens, tokenize)
-    add("/detokenize", "Token ids to text", DetokenizeRequest, Detokenized, detokenize)
+        add(paths, "A chat's size", takes, gives, count)
+
+    add_plain("/tokenize", "Text to token ids", TokenizeRequest, Tokens, tokenize)
+    add_plain("/detokenize", "Token ids to text", DetokenizeRequest, Detokenized, detokenize)
     add("/apply-template", "A chat's prompt", ChatRequest, AppliedTemplate, apply_template)
-    add("/v1/messages/count_tokens", "A chat's size", MessagesRequest, TokenCount, count_tokens)
+    add_count("/v1/messages/count_tokens", MessagesRequest, TokenCount)
     chats, responses = "/chat/completions/input_tokens", "/responses/input_tokens"
-    add(f"/v1{chats} {chats}", "A chat's size", ChatRequest, InputTokens, input_tokens)
-    add(f"/v1{responses} {responses}", "A chat's size", ResponsesRequest, InputTokens, input_tokens)
+    add_count(f"/v1{chats} {chats}", ChatRequest, InputTokens)
+    add_count(f"/v1{responses} {responses}", ResponsesRequest, InputTokens)
+
+
+def _chat(
+    service: Service, raw: bytearray, kind: type[_ChatBody], check: Check
+) -> tuple[Chat, Album | None]:
+    album = service.album()
+    return decode_body(raw, kind, check).chat(album), album
 
 
 def _items(tokens: Ids, pieces: list[bytes] | None) -> Iterator[int | TokenPiece]:
