@@ -33,7 +33,9 @@ class Folder:
 @pytest.fixture
 def converted(tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "cached_assets_path", lambda *names: tmp_path)
-    return lambda files, quant="": convert.converted_model(Folder(tmp_path, files), quant)
+    return lambda files, quant="": (
+        convert.converted_files(Folder(tmp_path, files), quant, True).model
+    )
 
 
 def test_weights_survive_and_rope_pairs_become_adjacent(converted):

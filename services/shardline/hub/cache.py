@@ -1,13 +1,14 @@
 """What the hub caches on this machine hold."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 
-from shardline.hub.choice import choose_model, model_files, parts, quant_of
+from shardline.hub.choice import choose_model, choose_projector, model_files, parts, quant_of
 
 
 def repository_folders(name: str) -> list[Path]:
@@ -17,7 +18,20 @@ def repository_folders(name: str) -> list[Path]:
 
 def cached_models() -> dict[str, str]:
     """Each `user/repo:QUANT` that is whole in a cache or has been converted, with its file."""
-    found = {}
+    return {name: file for name, file, _ in _cached()}
+
+
+def cached_with_projector() -> set[str]:
+    """Those of `cached_models` that have a projector."""
+    found = list(_cached())
+    held: dict[str, list[str]] = {}  # The projector may be in any snapshot.
+    for name, _, files in found:
+        held.setdefault(name.partition(":")[0], []).extend(files)
+    return {name for name, file, _ in found if choose_projector(held[name.partition(":")[0]], file)}
+
+
+def _cached() -> Iterator[tuple[str, str, list[str]]]:
+    """A model's name, its file, and all the files of its snapshot. The likeliest comes last."""
     for folder in (folder for cache in _caches() for folder in cache.glob("models--*--*")):
         stem = folder.name.removeprefix("models--")
         converted = Path(constants.HF_ASSETS_CACHE, "shardline", stem)
@@ -28,8 +42,7 @@ def cached_models() -> dict[str, str]:
             whole = [file for file in model_files(files) if {*parts(file)} <= {*files}]
             for quant in map(quant_of, whole):
                 if file := choose_model(whole, quant):
-                    found[f"{stem.replace('--', '/', 1)}:{quant}"] = file
-    return found
+                    yield f"{stem.replace('--', '/', 1)}:{quant}", file, files
 
 
 def snapshots(folder: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import is_offline_mode
 
 from shardline.hub.choice import choose_model, choose_projector, model_files, parts
-from shardline.hub.convert import converted_model
+from shardline.hub.convert import converted_files
 from shardline.hub.download import remove_orphans
 from shardline.hub.errors import HubError, Unreachable
 from shardline.hub.files import ModelFiles
@@ -47,7 +47,7 @@ def _from_hub(repository: Repository, quant: str, file: str | None, projector: b
     others = [each for each in repository.files if each.endswith(".gguf") and each not in models]
     if file is None and not models and ("config.json" in repository.files or not others):
         repository = repository.beside("config.json")
-        files = ModelFiles(converted_model(repository, quant))
+        files = converted_files(repository, quant, projector)
     elif file := file or choose_model(repository.files, quant):
         repository = repository.beside(file)
         files = ModelFiles(_whole(repository, file))
@@ -87,7 +87,7 @@ def _from_cache(name: str, quant: str, file: str | None, projector: bool, why: s
     sources = [snapshot for snapshot in snapshots if "config.json" in snapshot.files]
     for snapshot in sources if file is None and not models else ():
         try:
-            return ModelFiles(converted_model(snapshot, quant))
+            return converted_files(snapshot, quant, projector)
         except HubError as error:
             failures.append(f" {error}")
     wanted = f"{file or quant} of {name}" if file or quant else name

@@ -12,6 +12,8 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
+from shardline.hub.source import ADVICE
+
 Json = Mapping[str, Any]
 
 _LLAMA3_SPLIT = (
@@ -34,7 +36,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     if model.get("type", "BPE") != "BPE":
         raise ValueError(f"its tokenizer is {model['type']}, not BPE.")
     sentencepiece = bool(model.get("byte_fallback"))
-    tokens, types = _tokens(tokenizer, size, sentencepiece)
+    texts = {token: text for text, token in model["vocab"].items()}
+    tokens, types = token_table(tokenizer, texts, size, sentencepiece)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     if sentencepiece:
@@ -50,9 +53,12 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     special.add_to_gguf(writer, quiet=True)
 
 
-def _tokens(tokenizer: Json, size: int, sentencepiece: bool) -> tuple[list[str], list[TokenType]]:
+def token_table(
+    tokenizer: Json, texts: Mapping[int, str], size: int, sentencepiece: bool = False
+) -> tuple[list[str], list[TokenType]]:
+    """The model's `texts` by id, the added tokens, and padding up to `size`."""
     known = {}
-    for text, token in tokenizer["model"]["vocab"].items():
+    for token, text in texts.items():
         is_byte = sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
         known[token] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in tokenizer.get("added_tokens", ()):
@@ -79,18 +85,18 @@ def _prepends_space(tokenizer: Json) -> bool:
     return any(
         step["type"] == "Prepend"
         or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
-        for step in _steps(tokenizer["normalizer"]) + _steps(tokenizer["pre_tokenizer"])
+        for step in steps_of(tokenizer["normalizer"]) + steps_of(tokenizer["pre_tokenizer"])
     )
 
 
 def _pre_tokenizer(tokenizer: Json) -> str:
-    steps = tuple(map(_step, _steps(tokenizer["pre_tokenizer"])))
+    steps = tuple(map(_step, steps_of(tokenizer["pre_tokenizer"])))
     if steps not in _PRE_TOKENIZERS:
-        raise ValueError("its pre-tokenizer is unknown. Name a GGUF repository of this model.")
+        raise ValueError(f"its pre-tokenizer is unknown. {ADVICE}")
     return _PRE_TOKENIZERS[steps]
 
 
-def _steps(part: Json | None) -> list[Json]:
+def steps_of(part: Json | None) -> list[Json]:
     if part is None:
         return []
     return part.get("pretokenizers") or part.get("normalizers") or [part]
