@@ -1,5 +1,6 @@
 """The tokenizer models of BERT and XLM-RoBERTa, which cut each word into tokens without merges."""
 
+import numpy as np
 import tokenizers
 from gguf import TokenType
 from tokenizers import models, normalizers, piece_normalizers, pre_tokenizers
@@ -48,7 +49,7 @@ def unigram_encoder(
     ]
     encoder = tokenizers.Tokenizer(models.Unigram(vocabulary, unknown))
     if (key := "tokenizer.ggml.precompiled_charsmap") in checkpoint.metadata:
-        encoder.normalizer = normalizers.Precompiled(checkpoint.array(key).tobytes())
+        encoder.normalizer = _character_map(checkpoint.array(key).tobytes())
     prefixes = checkpoint.get("tokenizer.ggml.add_space_prefix", bool, True)
     squeezes = checkpoint.get("tokenizer.ggml.remove_extra_whitespaces", bool, False)
     encoder.piece_normalizer = piece_normalizers.Metaspace(
@@ -56,3 +57,19 @@ def unigram_encoder(
     )
     encoder.pre_tokenizer = pre_tokenizers.Split(SPACE, "merged_with_next")
     return encoder
+
+
+def _character_map(table: bytes) -> normalizers.Precompiled:
+    """It holds a size, a double-array trie of that size, and the texts that its leaves point to.
+
+    The library follows the trie's links unchecked, and would panic in the middle of a request.
+    """
+    size = int.from_bytes(table[:4], "little")
+    units, texts = np.frombuffer(table, "<u4", size // 4, 4), np.frombuffer(table, "u1")[4 + size :]
+    is_node = units >> 31 == 0
+    children = np.arange(len(units)) ^ (units >> 10 << (units >> 6 & 8))
+    if is_node[0] and (children[is_node] | 0xFF).max() < len(units):
+        starts = units[children[is_node & (units >> 8 & 1 == 1)]] & 0x7FFFFFFF
+        if (starts < len(texts)).all() and (texts[starts] >> 6 != 2).all():  # whole characters
+            return normalizers.Precompiled(table)
+    raise ValueError("a link of its character map leads nowhere")
