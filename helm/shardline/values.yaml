@@ -13,6 +13,9 @@ model:
   volume: {}
   # The GGUF file in the volume, or an exact file in the repository.
   file: ""
+  # For pictures: the projector's file in the volume. A repository's own is fetched with the model.
+  # "none" goes without one.
+  projector: ""
 
 # Several models in each server, of which a request's `model` chooses. With dir or presets, model.hub
 # and model.file are not used.

@@ -77,6 +77,14 @@ volumeMounts:
 - {{ printf "--hf-file=%s" . | include "shardline.literal" }}
 {{- end }}
 {{- end }}
+{{- if eq (.projector | default "") "none" }}
+- --no-mmproj
+{{- else if and .projector (include "shardline.several" $) }}
+{{- fail "model.projector is for one model. With several, put it beside its model, or give a preset `mmproj`." }}
+{{- else if .projector }}
+{{- if not .volume }}{{ fail "model.projector is a file in model.volume, which is not set." }}{{ end }}
+- {{ printf "--mmproj=/models/%s" .projector | include "shardline.literal" }}
+{{- end }}
 {{- end }}
 {{- end }}
 

@@ -11,7 +11,7 @@ from shardline.cli.parser import BESIDE, GIVEN, IGNORED, Options, UsageError
 from shardline.cli.preset_file import GLOBAL, Preset, read_presets
 from shardline.cli.refusals import conflicts
 from shardline.gateway.models.listing import Launch, Library, Listing, ListingError, Source
-from shardline.hub.cache import cached_models
+from shardline.hub.cache import cached_models, cached_with_projector
 from shardline.hub.choice import choose_model, choose_projector, model_files
 from shardline.hub.errors import HubError
 
@@ -60,7 +60,7 @@ def _scan(options: Options, launch: Callable[[Options], Launch]) -> list[Listing
         )
     inherited = {key: value for key, value in options.items() if key not in _MODELS_OWN}
     given = {key: inherited[key] for key in options.get(GIVEN, ()) if key in inherited}
-    listings, taken = [], set(found)
+    listings, taken, seeing = [], set(found), cached_with_projector()
     for name, each in sorted(found.items()):
         merged = inherited | shared.options | each.options | each.preset.options | given
         faults = [*each.preset.faults, *conflicts(merged)]
@@ -72,6 +72,8 @@ def _scan(options: Options, launch: Callable[[Options], Launch]) -> list[Listing
         taken.update(aliases)
         for fault in faults:
             log.warning("%s cannot load: %s", name, fault)
+        model = merged.get("model")
+        sees = bool(merged.keys() & {"mmproj", BESIDE}) or _tagged(str(model)) in seeing
         listings.append(
             Listing(
                 name,
@@ -82,7 +84,7 @@ def _scan(options: Options, launch: Callable[[Options], Launch]) -> list[Listing
                 merged.get("load_on_startup", False),
                 merged.get("sleep_seconds"),
                 merged.get("stop_seconds"),
-                merged.get("uses_projector", True) and bool(merged.keys() & {"mmproj", BESIDE}),
+                merged.get("uses_projector", True) and sees,
             )
         )
     most, at_once = (

@@ -1,4 +1,4 @@
-"""llama-server's presets for code completion, gpt-oss and Gemma, as the flags that they stand for."""
+"""llama-server's presets, as the flags that they stand for."""
 
 from shardline.cli.parser import Flag
 
