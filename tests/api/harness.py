@@ -52,6 +52,7 @@ class ScriptedFleet:
         self.speculates = False
         self.status = FleetStatus((), 0, 0, 0)
         self.refusal = None  # an exception for `submit` to raise
+        self.vector = lambda request: [3, 4, 0, len(request.prompt) - 1]
         self.scripts = []
         self.requests = []
         self.cancelled = []
@@ -97,7 +98,7 @@ class ScriptedFleet:
             tokens, last = tokens[: request.max_tokens], Update(finish="length")
         if request.pooling:
             rows = len(request.prompt) if request.pooling == "none" else 1
-            last.embedding = np.float32([3, 4, 0, len(request.prompt) - 1] * rows).tobytes()
+            last.embedding = np.float32(self.vector(request) * rows).tobytes()
         for start in range(0, len(tokens), at_once):
             await asyncio.sleep(0)
             if stream in self.cancelled:

@@ -240,3 +240,17 @@ def test_the_chart_is_sound_and_of_this_version():
     run("helm", "lint", "--strict", CHART)
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+def test_a_projector_reaches_the_server_and_its_nodes():
+    volume = {"volume": {"hostPath": {"path": "/models"}}, "file": "m.gguf"}
+    for projector, flag in ("p.gguf", "--mmproj=/models/p.gguf"), ("none", "--no-mmproj"):
+        for pod in pods(render("multi-node", model=volume | {"projector": projector})):
+            for container in containers(pod):
+                command, *arguments = container["args"]
+                parse({"serve": flags.SERVE, "node": flags.NODE}[command], arguments, {})
+                assert flag in arguments
+    with pytest.raises(Refused, match=r"model\.volume"):
+        render(model={"projector": "p.gguf"})
+    with pytest.raises(Refused, match="for one model"):
+        render("several-models", model={"projector": "p.gguf"})
