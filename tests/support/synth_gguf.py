@@ -3,14 +3,14 @@
 
 Speed depends on shapes and types, not on what the weights mean, so these files stand in for
 the real ones in benchmarks. Weights have zero mean and unit gain, which keeps activations
-finite and spreads tokens over experts. The text they generate is noise.
+finite and spreads tokens over experts. The text they generate is noise. Projectors are F16.
 """
 
 import argparse
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from os import PathLike
 from typing import Any
 
@@ -67,6 +67,30 @@ SHAPES = {
     "gpt-oss-20b": Shape(
         "gpt-oss", 24, 2880, 64, 8, 64, 2880, 201088, 1.5e5, 32, 4, 2880, window=128
     ),
+}
+
+
+@dataclass(frozen=True)
+class Projector:
+    kind: str
+    blocks: int
+    width: int
+    heads: int
+    ffn: int
+    patch: int
+    side: int  # of the table of positions, in patches
+    merge: int
+    output: int  # the text model's width
+    deepstack: tuple[int, ...] = ()
+
+
+PROJECTORS = {
+    "mmproj-qwen3-vl-30b-a3b": Projector(
+        "qwen3vl_merger", 27, 1152, 16, 4304, 16, 48, 2, 2048, (8, 16, 24)
+    ),
+    "mmproj-qwen3.6-27b": Projector("qwen3vl_merger", 27, 1152, 16, 4304, 16, 48, 2, 5120),
+    "mmproj-gemma3-12b": Projector("gemma3", 27, 1152, 16, 4304, 14, 64, 4, 3840),
+    "mmproj-smolvlm-256m": Projector("idefics3", 12, 768, 12, 3072, 16, 32, 4, 576),
 }
 
 
@@ -228,6 +252,61 @@ def _ffn(s: Shape, layer: int, wide: Q) -> Iterator[Spec]:
         yield from gated("_shexp", s.expert_ffn)
 
 
+def projector_metadata(p: Projector) -> dict[str, Any]:
+    merge = "spatial_merge_size" if p.kind == "qwen3vl_merger" else "projector.scale_factor"
+    own = {
+        "block_count": p.blocks, "embedding_length": p.width, "feed_forward_length": p.ffn,
+        "attention.head_count": p.heads, "attention.layer_norm_epsilon": 1e-6,
+        "patch_size": p.patch, "image_size": p.side * p.patch, "projection_dim": p.output,
+        "image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28], merge: p.merge,
+    }  # fmt: skip
+    if p.kind == "qwen3vl_merger":
+        own["is_deepstack_layers"] = [i in p.deepstack for i in range(p.blocks)]
+    whole = {"has_vision_encoder": True, "projector_type": p.kind, "use_gelu": True}
+    whole |= {f"vision.{key}": value for key, value in own.items()}
+    return {f"clip.{key}": value for key, value in whole.items()}
+
+
+def biased(name: str, shape: tuple[int, ...], kind: Q = Q.F32) -> list[Spec]:
+    """A matrix or a norm. As converters do, a width that the type does not divide gets F16."""
+    kind = Q.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
+    return [(f"{name}.weight", shape, kind), (f"{name}.bias", shape[:1], Q.F32)]
+
+
+def projector_tensors(p: Projector, kind: Q = Q.F16) -> list[Spec]:
+    width, joined, is_qwen = p.width, p.width * p.merge**2, p.kind == "qwen3vl_merger"
+    kernel = width, 3, p.patch, p.patch
+    specs = [*biased("v.patch_embd", kernel), *biased("v.post_ln", (width,))]
+    specs.append(("v.position_embd.weight", (p.side**2, width), Q.F32))
+    matrices = {"attn_out": (width, width), "ffn_up": (p.ffn, width), "ffn_down": (width, p.ffn)}
+    for part in ["qkv"] if is_qwen else "qkv":
+        matrices[f"attn_{part}"] = len(part) * width, width
+    for i in range(p.blocks):
+        specs += biased(f"v.blk.{i}.ln1", (width,)) + biased(f"v.blk.{i}.ln2", (width,))
+        for name, shape in matrices.items():
+            specs += biased(f"v.blk.{i}.{name}", shape, kind)
+    if p.kind == "gemma3":
+        specs.append(("mm.soft_emb_norm.weight", (width,), Q.F32))
+        return [*specs, ("mm.input_projection.weight", (width, p.output), Q.F16)]
+    if not is_qwen:
+        return [*specs, ("mm.model.fc.weight", (p.output, joined), kind)]
+    mergers = [(f"v.deepstack.{i}.fc1", f"v.deepstack.{i}.fc2") for i in p.deepstack]
+    for up, down in [("mm.0", "mm.2"), *mergers]:
+        specs += biased(up, (joined, joined), kind) + biased(down, (p.output, joined), kind)
+    for i in p.deepstack:
+        specs += biased(f"v.deepstack.{i}.norm", (joined,))
+    return [*specs, ("v.patch_embd.weight.1", kernel, Q.F32)]
+
+
+def random_stack_tensor(spec: Spec, rng: np.random.Generator) -> Any:
+    """Of a projector or an encoder, whose only vectors are gains and biases."""
+    name, shape, kind = spec
+    if len(shape) > 1:
+        return random_rows(shape, kind, math.prod(shape[1:]) ** -0.5, rng)
+    centre = 0 if name.endswith(".bias") else 1
+    return rng.uniform(centre - 0.3, centre + 0.3, shape).astype(np.float32).view(np.uint8)
+
+
 def random_rows(shape: tuple[int, ...], kind: Q, std: float, rng: np.random.Generator) -> Any:
     """The bytes of weights with zero mean and about this deviation, in rows."""
     weights = gguf.GGML_QUANT_SIZES[kind][0]
@@ -303,11 +382,20 @@ def write(name: str, path: str, only: Q | None = None, mtp: bool = False) -> Non
     write_gguf(path, shape.arch, values, list(tensors(shape, only)), data)
 
 
+def write_projector(name: str, path: str | PathLike[str], only: Q | None = None) -> None:
+    shape, rng = PROJECTORS[name], np.random.default_rng(0)
+    specs = projector_tensors(shape, Q.F16 if only is None else only)
+    write_gguf(path, "clip", projector_metadata(shape), specs, partial(random_stack_tensor, rng=rng))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=[*SHAPES, *PROJECTORS])
     parser.add_argument("path")
     parser.add_argument("--type", type=lambda name: Q[name], help="one type for all matrices")
     parser.add_argument("--mtp", action="store_true", help="add an MTP block")
     args = parser.parse_args()
-    write(args.shape, args.path, args.type, args.mtp)
+    if args.shape in PROJECTORS:
+        write_projector(args.shape, args.path, args.type)
+    else:
+        write(args.shape, args.path, args.type, args.mtp)

@@ -1,4 +1,4 @@
-"""A stack on the CPU. Its ops are recorded once, and read their sizes from the job when they run."""
+"""A stack on the CPU. Its ops are recorded once, and read their sizes from each job."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
