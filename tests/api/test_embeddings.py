@@ -64,12 +64,14 @@ def test_the_pooling_reaches_the_fleet(encoder, pooling):
     assert gateway.fleet.prompt.startswith("[CLS]") and gateway.fleet.prompt.endswith("[SEP]")
 
 
-def test_without_pooling_each_token_has_its_vector(encoder):
+def test_without_pooling_each_token_has_its_vector(encoder, monkeypatch):
     gateway = encoder(pooling="none")
     gateway.fleet.context = 512
     short, long = gateway.post("/embeddings", input=["a", [5] * 400])
     assert short["embedding"] == [[3, 4, 0, 2]] * 3 and long["embedding"] == [[3, 4, 0, 399]] * 400
     assert "use /embedding" in gateway.refusal("/v1/embeddings", input="a")["message"]
+    monkeypatch.setattr("shardline.gateway.generation.prepare.MAX_VECTOR_BYTES", 10_000)
+    assert "send less" in gateway.refusal("/embedding", input=[5] * 400)["message"]
 
 
 def test_an_input_that_is_too_long_is_named_with_both_sizes(encoder):

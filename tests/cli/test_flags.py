@@ -260,7 +260,7 @@ def test_a_value_without_effect_still_takes_back_an_earlier_one():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("LLAMA_ARG_JINJA", "0"), ("LLAMA_ARG_MMPROJ", "a"), ("LLAMA_ARG_SSL_KEY_FILE", "a")],
+    [("LLAMA_ARG_JINJA", "0"), ("LLAMA_ARG_MMPROJ_URL", "a"), ("LLAMA_ARG_SSL_KEY_FILE", "a")],
 )
 def test_variables_are_refused_like_their_flags(name, value):
     with pytest.raises(UsageError, match=f"{name}: this is not supported"):

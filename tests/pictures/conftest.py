@@ -28,7 +28,9 @@ def seeing_model(tmp_path_factory):
     values["tokenizer.ggml.tokens"][-2 - len(added) : -2] = added
     values["tokenizer.ggml.token_type"][-2 - len(added) : -2] = types
     values["tokenizer.chat_template"] = MAY_THINK
-    return write_model(tmp_path_factory.mktemp("seeing") / "m.gguf", layers=2, metadata=values)
+    return write_model(
+        tmp_path_factory.mktemp("seeing") / "m.gguf", layers=2, hidden=128, metadata=values
+    )
 
 
 @pytest.fixture

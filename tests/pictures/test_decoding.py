@@ -15,6 +15,7 @@ from shardline.gateway.pictures.geometry import Proportional
 from tests.api.harness import peak_memory
 from tests.pictures.drawings import noise, saved
 
+pytestmark = pytest.mark.filterwarnings("ignore:::PIL.*")
 LIMIT = 1 << 26
 AS_IT_IS = Proportional(1, 1, LIMIT)
 FLAG = np.full((32, 64, 3), 255, np.uint8)

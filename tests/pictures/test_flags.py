@@ -27,7 +27,7 @@ def launch(line, **variables):
     return commands._open(parse(SERVE, f"-dev none {line}".split(), variables))
 
 
-def test_a_repository_s_projector_is_used_unless_declined(files, run):
+def test_a_repository_s_projector_is_used_unless_declined(files, seeing_model, run):
     assert isinstance(launch("-hf user/seer").geometry, Tiled)
     assert launch("-hf user/seer --no-mmproj").geometry is None
     assert launch("-hf user/seer", LLAMA_ARG_NO_MMPROJ_AUTO="1").geometry is None
@@ -35,8 +35,10 @@ def test_a_repository_s_projector_is_used_unless_declined(files, run):
     variables = {"LLAMA_ARG_MMPROJ": str(files.projector), "LLAMA_ARG_IMAGE_MAX_TOKENS": "9"}
     assert launch(f"-m {files.model}", **variables).geometry.most == 9
     assert f"Projector:     {files.projector}" in run("inspect -hf user/seer")
-    assert "of stage 0, on CUDA0" in run("plan -hf user/seer")
-    assert "of stage 0, on the CPU" in run("plan -hf user/seer --no-mmproj-offload")
+    line = f"plan -m {seeing_model} --mmproj {files.projector}"
+    assert "of stage 0, on CUDA0" in run(line)
+    assert "of stage 0, on the CPU" in run(f"{line} --no-mmproj-offload")
+    assert "vocabulary lacks <fake_token_around_image>" in run("plan -hf user/seer", status=1)
 
 
 def test_a_projector_that_does_not_fit_is_refused(files, hub, run, tmp_path):

@@ -82,7 +82,7 @@ def test_pictures_keep_their_places_in_turns_and_tool_results(gateway, path):
     gateway.post(path, **body)
     assert_shown(gateway, WIDE, TALL, WIDE, TALL)
     assert f"a\nb{rows(2)}c{rows(3)}{rows(2)}<|im_end|>" in gateway.fleet.prompt
-    assert f"<tool_response>\nd{rows(3)}\n</tool_response>" in gateway.fleet.prompt
+    assert f"tool\nd{rows(3)}<|im_end|>" in gateway.fleet.prompt
     counted = gateway.post(path + COUNTS[path], **body)["input_tokens"]
     assert counted == len(gateway.fleet.requests[-1].prompt)
 
@@ -193,6 +193,7 @@ def test_a_picture_is_decoded_once_for_each_key_while_there_is_room(start, devel
     assert first == again != other
 
 
+@pytest.mark.filterwarnings("ignore:::PIL.*")
 def test_limits_are_met_before_any_pixel_is_decoded(start, developed):
     gateway = start(image_max_bytes=7000, image_max_pixels=4000, image_max_count=2)
     for parts, words in (

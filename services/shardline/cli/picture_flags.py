@@ -1,5 +1,6 @@
 """The flags for pictures."""
 
+import os
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ _HOST = re.compile(r"(?:[a-z0-9*_.-]+|\[[0-9a-f:]+\])(?::\d{1,5})?")
 
 
 def _folder(text: str) -> Path:
-    if not text or not (path := values.path(text)).is_dir():
+    if not text or not os.path.isdir(path := values.path(text)):
         raise ValueError(f"{text!r} is not a folder.")
     return path
 

@@ -30,6 +30,7 @@ from shardline.model.errors import ModelError
 
 MAX_CHOICES = 1024  # prompts times `n`
 MAX_EMBEDDINGS = 2048
+MAX_VECTOR_BYTES = 256 << 20  # in one reply
 MAX_LOGPROBS = 1 << 22  # in one reply: its tokens times their alternatives
 MAX_PROMPT_LOGPROBS = 1 << 20  # for one prompt, since they arrive at once
 MAX_BIASES = 1 << 20  # biased tokens times choices
@@ -143,7 +144,7 @@ class Preparer:
         return self._template.render(chat, self._variables, check, album)
 
     def count(self, chat: Chat, pictured: Pictured | None, check: Check) -> int:
-        text = self.render(chat, pictured and pictured.album, check).text
+        text = self.render(chat, pictured.album if pictured else None, check).text
         return len(self._encode([text], Job(chat, "messages"), pictured, check).tokens)
 
     def is_quick(self, job: Job) -> bool:
@@ -172,7 +173,7 @@ class Preparer:
         pooling = self._uses.pooling(job)
         chat = job.prompts if isinstance(job.prompts, Chat) else None
         if isinstance(job.prompts, Chat):
-            rendered = self.render(job.prompts, pictured and pictured.album, check)
+            rendered = self.render(job.prompts, pictured.album if pictured else None, check)
             prompts: list[RawPrompt] = [[rendered.text]]
             markup = self._markup(job, job.prompts, rendered)
         elif isinstance(job.prompts, Infill):
@@ -186,6 +187,8 @@ class Preparer:
             encoded.append(self._encode(prompt, job, pictured, check))
             field = f"{job.prompt_field}[{number}]" if job.embed and num_choices > 1 else None
             self._check_length(len(encoded[-1].tokens), job, field or job.prompt_field, context)
+        if pooling == "none":
+            _check_vectors(job, 4 * self._uses.width * sum(len(each.tokens) for each in encoded))
 
         base = replace(self._request(job, chat, cache_scope, check), pooling=pooling)
         if job.logit_bias and len(base.sampling.logit_bias) * num_choices > MAX_BIASES:
@@ -325,6 +328,12 @@ class Preparer:
         if tokens < 0:
             return None
         return Budget(tokens, self._tokenizer.encode(ending).tolist(), context)
+
+
+def _check_vectors(job: Job, size: int) -> None:
+    if size > MAX_VECTOR_BYTES:
+        problem = f"a vector for each token passes the limit of {MAX_VECTOR_BYTES >> 20} MiB"
+        raise RequestError(job.prompt_field, f"{problem}; send less at once")
 
 
 def _check_count(job: Job, count: int) -> None:

@@ -26,6 +26,7 @@ _REPLICA = (
     ("accepted_tokens_total", "counters.accepted_tokens", "Drafted tokens that were kept."),
     ("steps_total", "counters.steps", "Steps run."),
     ("step_sequences_total", "counters.step_sequences", "Sequences, summed over steps."),
+    ("pictures_total", "counters.pictures", "Pictures and tiles that the projector has encoded."),
     ("preemptions_total", "counters.preemptions", "Sequences set back for lack of KV pages."),
     ("kv_used_tokens", "load.kv_tokens", "KV cache that running sequences hold."),
     ("kv_capacity_tokens", "kv_capacity_tokens", "Size of the KV pool."),

@@ -33,7 +33,7 @@ class Service:
         self.fleet = fleet
         self.model_name = settings.model_name(checkpoint.path)
         self.uses = Uses(settings, checkpoint, text.tokenizer)
-        self.sight = geometry and Sight(settings.pictures, geometry, text.tokenizer)
+        self.sight = Sight(settings.pictures, geometry, text.tokenizer) if geometry else None
         infill = InfillLayout(checkpoint, text.tokenizer, settings.spm_infill)
         self.preparer = Preparer(text, constraints, settings, self.uses, infill, self.sight)
         self.generator = Generator(fleet, text.tokenizer, metrics)

@@ -23,7 +23,7 @@ class Parts:
 
     def of(self, content: str, album: Album | None) -> list[dict[str, str]]:
         """A picture is a part for the template to see, and then its slot."""
-        parts = []
+        parts: list[dict[str, str]] = []
         for item in album.split(content) if album else [content]:
             if album and isinstance(item, int):
                 parts += _PICTURE, _text(album.slot(item))
