@@ -34,7 +34,8 @@ class Studio:
         assert self._encoding
         if self._encoding.advance():
             return False
-        self._rows[work.id], self._encoding = self._encoding.rows(), None
+        # A GPU's are in pinned memory, which is taken in powers of two and never given back.
+        self._rows[work.id], self._encoding = self._encoding.rows().copy(), None
         return True
 
     def features(self, step: Step) -> Floats:
