@@ -32,7 +32,7 @@ TARGETS = {
 }
 # Macros that choose between paths in the source. The others only set sizes.
 SWITCHES = {"GATED", "ROUTED", "HALVES", "DECODE", "LATENT", "KEY_BITS"}
-SWITCHES |= {"WINDOW", "SINKS", "BIASED", "GROUPS", "OUTER"}
+SWITCHES |= {"WINDOW", "SINKS", "BIASED", "GROUPS", "OUTER", "WHOLE_PICTURES", "DOWN"}
 
 
 class Listener(EmulatedDevice):
@@ -47,10 +47,11 @@ class Listener(EmulatedDevice):
         return lambda: None
 
 
-def launches_of(path, target, kv_type):
+def launches_of(path, target, kv_type, pictures):
     device, checkpoint = Listener(target), Checkpoint.open(path)
     config = read_config(checkpoint)
-    limits = Limits(512, 64, 4, 1, 64, kv_type, drafts=3)
+    limits = Limits(512, 64, 4, 1, 64, kv_type, drafts=3, picture_parts=pictures)
+    limits = replace(limits, whole_pictures=pictures > 0)
     backend = Hybrid(r"blk\.0\.ffn_down", "streamed", limits, config.hidden, device)
     drafter = open_drafter(checkpoint, config) if has_block(checkpoint, config) else None
     Shard(checkpoint, config, range(len(config.layers)), True, True, backend, drafter=drafter)
@@ -69,8 +70,10 @@ def models(tmp_path_factory):
 def paths_through_the_source(models, target):
     """Modules that between them have every file, and each of its switches both on and off."""
     chosen = {"moves": MOVES}
-    for path, kv_type in product(models, ("f16", "q8_0/q4_0", "q4_0/q8_0")):
-        for launch in launches_of(path, target, kv_type):
+    plain = product(models, ("f16", "q8_0/q4_0", "q4_0/q8_0"), [0])
+    seeing = ((path, "f16", 2) for path in models[::-1] if path.name in ("gpt-oss", "qwen35moe"))
+    for path, kv_type, pictures in (*plain, *seeing):
+        for launch in launches_of(path, target, kv_type, pictures):
             assert launch.shared_bytes <= target.shared_bytes
             file, macros = launch.module.file, dict(launch.module.macros)
             chosen.setdefault((file, macros.get("TOKENS")), launch.module)

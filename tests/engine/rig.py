@@ -21,6 +21,7 @@ from shardline.kernels.batch import Limits
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.costs import model_costs
 from shardline.model.families import read_config
+from shardline.model.projector import open_projector
 from shardline.model.rope import RopeOverride
 from shardline.worker.channels import Channels, Network
 from shardline.worker.stage import Stage, StageSpec, Wiring
@@ -72,6 +73,7 @@ def running(
     snapshots=4,
     host_pages=0,
     device="CPU",
+    mmproj=None,
     **flags,
 ):
     """`cuts` are the layers at which later stages begin, and `flags` the options of speculation."""
@@ -86,25 +88,29 @@ def running(
     limits = replace(
         limits, snapshot_pages=state_pages, host_pages=host_pages, drafts=speculation.most
     )
+    projector = mmproj and open_projector(mmproj, config, 64)
+    if projector:
+        limits = replace(limits, picture_parts=projector.parts, whole_pictures=projector.whole)
     ranges = [range(*ends) for ends in pairwise([0, *cuts, len(config.layers)])]
     layout = tuple(StagePlan(device, layers, 0) for layers in ranges)
-    plan = ReplicaPlan(layout, limits, spare, speculation=speculation)
+    plan = ReplicaPlan(layout, limits, spare, speculation=speculation, projector=projector)
+    with serving(model, plan, tokenizer) as rig:
+        yield rig
+
+
+@contextmanager
+def serving(model, plan, tokenizer):
     engine = Engine(Vocabulary(tokenizer.pieces, tokenizer.control_tokens, tokenizer.end_tokens))
+    common = {"drafter": plan.speculation.source, "projector": plan.projector}
     stages = [
         Stage(
             StageSpec(
-                model,
-                RopeOverride(),
-                limits,
-                i,
-                i == len(cuts),
-                layers,
-                device,
-                1,
-                drafter=speculation.source,
+                *(model, RopeOverride(), plan.limits, i, i + 1 == len(plan.stages)),
+                *(stage.layers, stage.device, 1),
+                **common,
             )
         )
-        for i, layers in enumerate(ranges)
+        for i, stage in enumerate(plan.stages)
     ]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(stages) + 1) as threads:
         network = Network(folder)
