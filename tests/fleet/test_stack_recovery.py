@@ -44,7 +44,7 @@ def test_an_encoder_s_inputs_are_replayed(tmp_path):
         assert reply.status_code == 200, reply.text
         return [each["embedding"] for each in reply.json()["data"]]
 
-    flags = "-m", write_bert(tmp_path / "bert.gguf"), "-dev", "none", "-t", "1"
+    flags = "-m", write_bert(tmp_path / "bert.gguf", labels=0), "-dev", "none", "-t", "1"
     with Server(*flags) as server, ThreadPoolExecutor(1) as thread:
         expected, before = embed(), pids(server)
         os.kill(before[0], signal.SIGSTOP)
