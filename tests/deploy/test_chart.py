@@ -243,9 +243,8 @@ def test_the_chart_is_sound_and_of_this_version():
 
 
 def test_a_projector_reaches_the_server_and_its_nodes():
-    volume = {"volume": {"persistentVolumeClaim": {"claimName": "models"}}, "file": "m.gguf"}
     for projector, flag in ("p.gguf", "--mmproj=/models/p.gguf"), ("none", "--no-mmproj"):
-        for pod in pods(render("multi-node", model=volume | {"projector": projector})):
+        for pod in pods(render("multi-node", model={"projector": projector})):
             for container in containers(pod):
                 command, *arguments = container["args"]
                 parse({"serve": flags.SERVE, "node": flags.NODE}[command], arguments, {})

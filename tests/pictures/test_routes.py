@@ -22,6 +22,10 @@ PARTS_ONLY = (
     "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}\n\n"
     "{% endfor %}"
 )
+ALSO_STRINGS = (
+    "{% if messages[0].content is string %}user: {{ messages[0].content }}\n\n"
+    f"{{% else %}}{PARTS_ONLY}{{% endif %}}"
+)
 every_dialect = pytest.mark.parametrize("path", COUNTS)
 
 
@@ -122,8 +126,9 @@ def test_the_applied_template_goes_to_completion_with_its_pictures(gateway):
     assert "has 2 pictures, and prompt_string has '<__media__>' 1 times" in error["message"]
 
 
-def test_a_template_that_takes_only_parts_gets_tiles_in_its_own_layout(start):
-    gateway = start(Tiled(32, 1, 64), api={"chat_template": PARTS_ONLY})
+@pytest.mark.parametrize("template", [PARTS_ONLY, ALSO_STRINGS], ids=["parts", "both"])
+def test_a_template_that_takes_parts_lays_pictures_out(start, template):
+    gateway = start(Tiled(32, 1, 64), api={"chat_template": template})
     gateway.post(CHAT, messages=[user(part(WIDE), text("b<image>"), part(WIDE))])
     mark = "<fake_token_around_image>"
     tiles = f"{mark}<row_1_col_1><image>{mark}<row_1_col_2><image>"
@@ -134,6 +139,15 @@ def test_a_template_that_takes_only_parts_gets_tiles_in_its_own_layout(start):
     assert request.pictures[1].pixels == WIDE.crop((32, 0, 64, 32)).tobytes()
     gateway.post(CHAT, messages=[{"role": "user", "content": "Hello"}])
     assert gateway.fleet.prompt.endswith("user: Hello\n")
+
+
+def test_real_templates_show_pictures_in_turns_and_results(start, shared):
+    for path in sorted((shared / "conformance/templates").glob("*.jinja")):
+        gateway = start(api={"chat_template": path.read_text()})
+        gateway.post(CHAT, **conversation(CHAT, [WIDE, rows(1), TALL], ["b", WIDE]))
+        assert_shown(gateway, WIDE, TALL, WIDE)
+        assert rows(2) + rows(1) + rows(3) in gateway.fleet.prompt
+        assert gateway.fleet.prompt.count("<|vision_start|>") == 4, path.name
 
 
 def test_gemma_s_pictures_become_squares(start):

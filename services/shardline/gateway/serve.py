@@ -20,6 +20,7 @@ from shardline.gateway.generation.memory import share_one_heap
 from shardline.gateway.http.server import HttpServer, connection_limit, listen
 from shardline.gateway.models.catalog import Catalog
 from shardline.gateway.models.listing import Library, Listing
+from shardline.gateway.models.service import Service
 from shardline.gateway.settings import ApiSettings
 from shardline.worker.phases import Phases
 
@@ -167,8 +168,19 @@ class _Server:
         return f"http://{f'[{host}]' if ':' in host else host}:{port}{self._api.api_prefix}"
 
     def _announce(self) -> None:
-        route = shlex.quote(f"{self._url}/v1/chat/completions")
+        path, body = _example(self._catalog.only.service if self._catalog.only else None)
+        route = shlex.quote(self._url + path)
         key = ' -H "Authorization: Bearer $LLAMA_API_KEY"' if self._api.api_keys else ""
         model = {} if self._catalog.only else {"model": next(iter(self._catalog.models), "NAME")}
-        chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
-        log.info("Ready. Try: curl %s%s -d %s", route, key, shlex.quote(json.dumps(model | chat)))
+        log.info("Ready. Try: curl %s%s -d %s", route, key, shlex.quote(json.dumps(model | body)))
+
+
+def _example(service: Service | None) -> tuple[str, dict[str, object]]:
+    """A request of the kind that the model is for."""
+    if service and service.uses.ranker:
+        return "/v1/rerank", {"query": "Hello", "documents": ["Hi", "Rain"]}
+    if service and service.uses.is_encoder:
+        has_one = service.uses.embedding_pooling != "none"
+        return "/v1/embeddings" if has_one else "/embedding", {"input": "Hello"}
+    chat = [{"role": "user", "content": "Hello"}]
+    return "/v1/chat/completions", {"messages": chat, "max_tokens": 64}

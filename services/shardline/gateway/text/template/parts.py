@@ -1,9 +1,10 @@
-"""Content as a list of parts, for templates that show nothing of a string, as SmolVLM's."""
+"""Content as a list of parts, for templates that lay out pictures or that take no string."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardline.gateway.text.album import Album
+from shardline.gateway.text.chat import Message
 
 _PICTURE = {"type": "image"}
 _BEFORE, _AFTER = "Words0", "Words1"
@@ -12,19 +13,24 @@ _BEFORE, _AFTER = "Words0", "Words1"
 @dataclass(frozen=True)
 class Parts:
     picture: str  # what the template writes for one
+    takes_strings: bool
 
     @classmethod
-    def wanted_by(cls, attempt: Callable[[object], str]) -> "Parts | None":
+    def taken_by(cls, attempt: Callable[[object], str]) -> "Parts | None":
         """`attempt` renders a user's message with that content."""
-        if _BEFORE in attempt(_BEFORE) or _BEFORE not in attempt([_text(_BEFORE)]):
+        shown = attempt([_text(_BEFORE)])
+        if _BEFORE not in shown or repr(_BEFORE) in shown:  # Some print any value.
             return None
         text = attempt([_text(_BEFORE), _PICTURE, _text(_AFTER)])
-        return cls(text.partition(_BEFORE)[2].rpartition(_AFTER)[0])
+        return cls(text.partition(_BEFORE)[2].rpartition(_AFTER)[0], _BEFORE in attempt(_BEFORE))
 
-    def of(self, content: str, album: Album | None) -> list[dict[str, str]]:
+    def content(self, message: Message, album: Album | None) -> str | list[dict[str, str]]:
         """A picture is a part for the template to see, and then its slot."""
+        items = album.split(message.content) if album else [message.content]
+        if self.takes_strings and not (self.picture and items[1:] and message.role == "user"):
+            return message.content
         parts: list[dict[str, str]] = []
-        for item in album.split(content) if album else [content]:
+        for item in items:
             if album and isinstance(item, int):
                 parts += _PICTURE, _text(album.slot(item))
             elif item:

@@ -6,12 +6,12 @@ from datetime import datetime
 from typing import Literal
 
 from shardline.gateway.text.album import Album
-from shardline.gateway.text.template.parts import Parts
 from shardline.gateway.text.chat import Chat, Message, Tool, ToolCall
 from shardline.gateway.text.checks import Check, carry_on
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.sandbox import RenderError, Template
 from shardline.gateway.text.template.history import History
+from shardline.gateway.text.template.parts import Parts
 from shardline.gateway.text.template.reasoning import Reasoning
 from shardline.gateway.text.template.tools import Tools
 from shardline.gateway.text.thought_formats import THINK_TAGS, recognize_thoughts
@@ -61,7 +61,7 @@ class ChatTemplate:
         self._thought_key = "thinking" if "message.thinking" in source else "reasoning_content"
         self._template = Template(source)
         self._tokens = {"bos_token": bos, "eos_token": eos}
-        self._parts = Parts.wanted_by(self._attempt_content)
+        self._parts = Parts.taken_by(self._attempt_content)
         self._history = History(self._attempt, self.tool_format, self.thoughts)
         self.takes_system = self._history.takes_system
         self._tools = Tools(self._attempt)
@@ -128,11 +128,13 @@ class ChatTemplate:
             return "open"
         return "possible" if self.thinks and not started and closing not in turn else "over"
 
-    def _render(self, chat: Chat, given: Mapping[str, object], check: Check, album: Album | None = None) -> str:
+    def _render(
+        self, chat: Chat, given: Mapping[str, object], check: Check, album: Album | None = None
+    ) -> str:
         messages = [_message_variable(each, self._thought_key) for each in chat.messages]
         if parts := self._parts:
             for variable, message in zip(messages, chat.messages, strict=True):
-                variable["content"] = parts.of(message.content, album)
+                variable["content"] = parts.content(message, album)
         variables = {
             "date_string": datetime.now().strftime("%d %b %Y"),
             **given,
