@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +87,8 @@ class Move(NamedTuple):
 
 
 def _empty(dtype: DTypeLike, dimensions: int = 1) -> Callable[[], NDArray[Any]]:
-    return partial(np.empty, (0,) * dimensions, dtype)
+    """Every step makes a batch on each side of the wire, so all share one."""
+    return repeat(np.empty((0,) * dimensions, dtype)).__next__
 
 
 @dataclass(frozen=True)
