@@ -14,6 +14,7 @@ from shardline.kernels.batch import Limits
 from shardline.kernels.cuda.compiler import Compiler, sources
 from shardline.kernels.cuda.launch import Launch, Module
 from shardline.kernels.cuda.moves import MOVES
+from shardline.kernels.cuda.stack import CudaStack
 from shardline.kernels.cuda.target import PORTABLE_SHARED_BYTES, Target
 from shardline.kernels.formats import NATIVE_TYPES
 from shardline.model.checkpoint import Checkpoint
@@ -24,6 +25,7 @@ from tests.support.emulator import EmulatedDevice
 from tests.support.hybrid import Hybrid
 from tests.support.kept import kept_folder
 from tests.support.models import write_model
+from tests.support.stacks import open_bert, write_bert
 
 TARGETS = {
     "sm_80": Target(80, 108, 163 << 10, False),
@@ -91,7 +93,13 @@ def nvrtc(major):
 @pytest.fixture(scope="module", params=TARGETS)
 def launched(request, models):
     target = TARGETS[request.param]
-    return target, paths_through_the_source(models, target)
+    stacks = Listener(target)
+    for size in (72, 128):  # a warp has two bands of queries, or one
+        path = write_bert(models[0].with_name("bert"), width=size, heads=1, blocks=1)
+        open_bert(path, lambda limits: CudaStack(limits, stacks))
+    assert all(launch.shared_bytes <= target.shared_bytes for launch in stacks.launches)
+    modules = [launch.module for launch in stacks.launches]
+    return target, paths_through_the_source(models, target) + modules
 
 
 @pytest.mark.parametrize("major", [12, 13])

@@ -5,6 +5,10 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGMLQuantizationType as Q
 
+from shardline.model.checkpoint import Checkpoint
+from shardline.model.encoder.bert import Bert
+from shardline.model.encoder.config import read_bert_config, read_tower_config
+from shardline.model.encoder.tower import Tower
 from tests.support import synth_gguf
 from tests.support.synth_gguf import Projector, biased
 
@@ -44,6 +48,26 @@ def write_bert(
         specs += biased("cls", (width, width), kind) + biased("cls.output", (labels, width), Q.F16)
     values = {f"bert.{key}": value for key, value in own.items()} | synth_gguf.vocabulary(vocab)
     return _write(path, "bert", values | (metadata or {}), specs, edit)
+
+
+def open_tower(path, make, most=64):
+    file = Checkpoint.open(path)
+    return Tower(file, read_tower_config(file), make, most)
+
+
+def open_bert(path, make, most=512):
+    file = Checkpoint.open(path)
+    return Bert(file, read_bert_config(file), make, most)
+
+
+def scaled(factors):
+    """An `edit` that multiplies F32 tensors."""
+
+    def edit(tensors):
+        for name, factor in factors.items():
+            tensors[name][2].view(np.float32)[:] *= factor
+
+    return edit
 
 
 def _write(path, architecture, values, specs, edit):

@@ -385,7 +385,9 @@ def write(name: str, path: str, only: Q | None = None, mtp: bool = False) -> Non
 def write_projector(name: str, path: str | PathLike[str], only: Q | None = None) -> None:
     shape, rng = PROJECTORS[name], np.random.default_rng(0)
     specs = projector_tensors(shape, Q.F16 if only is None else only)
-    write_gguf(path, "clip", projector_metadata(shape), specs, partial(random_stack_tensor, rng=rng))
+    write_gguf(
+        path, "clip", projector_metadata(shape), specs, partial(random_stack_tensor, rng=rng)
+    )
 
 
 if __name__ == "__main__":

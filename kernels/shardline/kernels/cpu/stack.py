@@ -1,8 +1,7 @@
 """A stack on the CPU. Its ops are recorded once, and read their sizes from each job."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from shardline.kernels.cpu.dry import CountingLibrary
 from shardline.kernels.cpu.library import Library
 from shardline.kernels.cpu.matrix import load_matrix, tiled_bytes
 from shardline.kernels.cpu.program import Program, pack
-from shardline.kernels.cpu.structs import BLOCK, BLOCK_BYTES, Bytes, Matrix, Tensor
+from shardline.kernels.cpu.structs import Bytes, Matrix, Tensor
 from shardline.kernels.formats import native
 from shardline.kernels.stacks import Curve, Job, Run, StackLimits
 from shardline.kernels.weight import Weight
@@ -22,9 +21,16 @@ _JOB_FIELDS = 11  # of a StackJob in csrc/stack/stack.h
 THREAD_WORK = 1 << 30
 
 
-@dataclass(frozen=True)
-class Linear:
-    matrices: list[Matrix]
+class StackMatrix(NamedTuple):
+    """As csrc/stack/weights.c has it."""
+
+    data: Bytes
+    rows: int
+    width: int
+
+
+class Linear(NamedTuple):
+    matrices: list[StackMatrix]
     bias: Floats
 
 
@@ -53,7 +59,7 @@ class CpuStack:
         self._work: list[tuple[int, int, int]] = []
 
     def load_linear(self, weights: Sequence[Weight], bias: Floats) -> Linear:
-        return Linear([self.load_table(weight) for weight in weights], self._keep(bias))
+        return Linear([self._load_matrix(weight) for weight in weights], self._keep(bias))
 
     def load_table(self, weight: Weight) -> Matrix:
         weight = native(weight)
@@ -120,6 +126,20 @@ class CpuStack:
     def emit(self, x: Tensor, linear: Linear, column: int) -> None:
         self._product(self._result_rows(), x, linear, column)
 
+    def _load_matrix(self, weight: Weight) -> StackMatrix:
+        """By way of the usual tiles, which have a decoder for every type."""
+        library, weight = self._library, native(weight)
+        pair, depth = 2 * library.constant("tile_rows"), library.constant("stack_depth")
+        row_bytes = 2 * weight.width + 4 * -(-weight.width // depth)
+        data = self._reserve(-(-weight.rows // pair) * pair * row_bytes, dense=True)
+        tiles = load_matrix(
+            library, self._team, weight, library.reserve(tiled_bytes(library, weight))
+        )
+        matrix, program = StackMatrix(data, weight.rows, weight.width), Program(library)
+        program.add("stack_pack", matrix, tiles)
+        program.run(pack(self._team))
+        return matrix
+
     def _result_rows(self) -> Tensor:
         return Tensor(self._results, None, self._limits.result_width, per_output=True)
 
@@ -132,18 +152,12 @@ class CpuStack:
         curve: Curve = Curve.NONE,
         adds: bool = False,
     ) -> None:
-        if any(matrix.quantized for matrix in linear.matrices):
-            x = self._call("quantize", replace(x, blocks=self._blocks))
         first = 0
         for matrix in linear.matrices:
             size, own = matrix.rows * matrix.width, (matrix, linear.bias[first:], curve, adds)
             work = (0, size, 0) if x.per_output else (size, 0, 0)
             self._call("product", out, x, column + first, own, self._scratch, work=work)
             first += matrix.rows
-
-    @cached_property
-    def _blocks(self) -> Bytes:
-        return self._reserve(self._limits.rows * self._limits.inner // BLOCK * BLOCK_BYTES)
 
     def _call(
         self, op: str, out: Tensor, *arguments: object, work: tuple[int, int, int] = (0, 0, 0)

@@ -34,7 +34,7 @@ ROWS = Module.of("stack_rows.cu")
 _NO_PRODUCT = 0, 0, 0
 _KEYS = 64  # as `stack_attention.cu` has it
 # Rows times calls, for each multiprocessor, between two pauses: 12 blocks of 4,096 rows on an H100.
-_PART_WORK = 3400
+PART_WORK = 3400
 _KEPT_PARTS = 256
 
 
@@ -101,7 +101,7 @@ class CudaStack:
 
         def run(job: Job) -> Iterator[None]:
             sizes = self._upload(job)
-            count = max(_PART_WORK * device.target.multiprocessors // sizes.rows, 4)
+            count = max(PART_WORK * device.target.multiprocessors // sizes.rows, 4)
             part(sizes, 0, count)()
             for first in range(count, len(makers), count):
                 queue = part(sizes, first, count)  # made while the part before it runs
@@ -145,7 +145,7 @@ class CudaStack:
             joined, product = self._inner_of(x, qkv), self._multiply(x, qkv)
             self._by_rows("turn", False, *joined.argument, product, size, self._places, turns)
         out = Halves(self._mixed, x.width, joined.most, joined.most * x.width)
-        bands = 2 if size <= 80 else 1  # as far as the registers go
+        bands = 2 if size <= 72 else 1  # as far as the registers go
         module = Module.of("stack_attention.cu", SIZE=size, BANDS=bands)
         scale = joined.scale**2 * size**-0.5 / math.log(2)
         arguments = out.pointer, out.width, joined.pointer, self._tiles, scale

@@ -20,5 +20,6 @@
 #include "ops/sampler.c"
 
 #include "stack/rows.c"
+#include "stack/weights.c"
 #include "stack/product.c"
 #include "stack/attention.c"

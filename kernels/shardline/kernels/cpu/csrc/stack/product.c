@@ -1,25 +1,28 @@
 // A stack's products, which have many rows. A task is up to HEIGHT rows by BREADTH columns, whose
-// sums stay in L2. Float weights are widened into L1 a pair of tiles at a time, and all the rows
-// stream past them. Quantized weights take the integer product of `formats.c`.
+// sums stay in L2. A part of the weights stays in L1, and all the rows stream past it.
 #include "stack.h"
 
 #define HEIGHT 132
-#define BREADTH 256
-#define DEPTH_AT_ONCE (PAIR > 16 ? 128 : 256) // of the depth
+#define BREADTH 384
+
+#if defined(ISA_avx2) || defined(ISA_avx512)
+#include "shorts.h"
+#else
+#include "floats.h"
+#endif
 
 enum { CURVE_NONE, CURVE_GELU_TANH, CURVE_GELU_ERF, CURVE_TANH };
 
 typedef struct {
     _Alignas(64) float sums[BREADTH / TILE][HEIGHT][TILE];
-    float rows[HEIGHT][DEPTH_AT_ONCE + 16]; // a power of two would put a band in one set of the cache
-    float weights[2][DEPTH_AT_ONCE][TILE];
+    Stretch stretch;
 } ProductScratch;
 
 typedef struct {
     const StackJob *job;
     Tensor out, x;
     long column; // of `out`, where the product begins
-    Matrix matrix;
+    StackMatrix matrix;
     const float *bias;
     long curve, adds;
     Scratch scratch;
@@ -44,38 +47,28 @@ INLINE Floats bend(int curve, Floats x) {
 
 typedef struct {
     long first, count; // rows
-    long tile, tiles;
+    long pair, pairs;
 } Area;
 
-static void sum_floats(ProductScratch *s, const StackProduct *a, Area area) {
-    const Matrix *m = &a->matrix;
-    for (long k = 0; k < m->width; k += DEPTH_AT_ONCE) {
-        long depth = smaller(DEPTH_AT_ONCE, m->width - k);
-        for (long i = 0; i < area.count; i++)
-            memcpy(s->rows[i], row_of(&a->x, area.first + i) + k, depth * sizeof(float));
-        for (long t = 0; t < area.tiles; t += 2) {
-            for (long h = 0; h < 2; h++) { // an odd last tile is its own partner
-                const uint8_t *tile = tile_of(m, 0, area.tile + smaller(t + h, area.tiles - 1));
-                m->format->widen(m, tile, k, depth, s->weights[h][0]);
-            }
-            multiply_pair((Pair){s->sums[t][0], HEIGHT * TILE},
-                          (Factors){s->rows[0], DEPTH_AT_ONCE + 16, 1},
-                          (Pair){s->weights[0][0], DEPTH_AT_ONCE * TILE}, area.count, depth, k > 0);
-        }
-    }
-}
-
-static void sum_codes(ProductScratch *s, const StackProduct *a, Area area) {
-    const Matrix *m = &a->matrix;
-    Input x = {NULL, 0, a->x.blocks + area.first, job_rows(a->job, &a->x), area.count};
-    for (long t = 0; t < area.tiles; t++) {
+static void sum_area(ProductScratch *s, const StackProduct *a, Area area) {
+    const StackMatrix *m = &a->matrix;
+    for (long t = 0; t < 2 * area.pairs; t++)
         memset(s->sums[t], 0, area.count * sizeof s->sums[t][0]);
-        m->format->multiply(m, tile_of(m, 0, area.tile + t), &x, s->sums[t][0]);
+    for (long k = 0; k < m->width; k += DEPTH_AT_ONCE) {
+        long depth = depth_from(m, k);
+        for (long i = 0; i < area.count; i++) {
+            const float *x = row_of(&a->x, area.first + i) + k;
+            for (long j = 0; j < depth; j += 16) __builtin_prefetch(x + 3 * a->x.width + j);
+            take_row(&s->stretch, i, x, depth);
+        }
+        for (long p = 0; p < area.pairs; p++)
+            add_part((Pair){s->sums[2 * p][0], HEIGHT * TILE}, &s->stretch,
+                     part_of(m, area.pair + p, k), area.count, depth);
     }
 }
 
 INLINE void write_area(const ProductScratch *s, const StackProduct *a, Area area, int curve) {
-    long first = area.tile * TILE, columns = smaller(area.tiles * TILE, a->matrix.rows - first);
+    long first = area.pair * PAIR, columns = smaller(area.pairs * PAIR, a->matrix.rows - first);
     const float *bias = a->bias + first;
     for (long i = 0; i < area.count; i++) {
         float *to = row_of(&a->out, area.first + i) + a->column + first;
@@ -90,17 +83,17 @@ INLINE void write_area(const ProductScratch *s, const StackProduct *a, Area area
 
 typedef struct {
     const StackProduct *product;
-    long height, tiles, across; // of a task's area, and how many of them lie side by side
+    long height, pairs, across; // of a task's area, and how many of them lie side by side
 } Areas;
 
 static void product_task(const Step *step, const void *args, long index, int thread) {
     const Areas *all = args;
     const StackProduct *a = all->product;
-    long first = index / all->across * all->height, tile = index % all->across * all->tiles;
-    Area area = {first, smaller(all->height, job_rows(a->job, &a->x) - first), tile,
-                 smaller(all->tiles, tiles_of(&a->matrix) - tile)};
+    long first = index / all->across * all->height, pair = index % all->across * all->pairs;
+    Area area = {first, smaller(all->height, job_rows(a->job, &a->x) - first), pair,
+                 smaller(all->pairs, divide_up(a->matrix.rows, PAIR) - pair)};
     ProductScratch *s = scratch_of(a->scratch, thread);
-    (a->matrix.quantized ? sum_codes : sum_floats)(s, a, area);
+    sum_area(s, a, area);
     if (a->curve == CURVE_NONE) write_area(s, a, area, CURVE_NONE);
     if (a->curve == CURVE_GELU_TANH) write_area(s, a, area, CURVE_GELU_TANH);
     if (a->curve == CURVE_GELU_ERF) write_area(s, a, area, CURVE_GELU_ERF);
@@ -111,9 +104,9 @@ static void product_task(const Step *step, const void *args, long index, int thr
 EXPORT void op_stack_product(const Step *step, const void *args) {
     const StackProduct *a = args;
     long rows = job_rows(a->job, &a->x), pairs = divide_up(a->matrix.rows, PAIR);
-    long height = round_up(divide_up(rows, divide_up(rows, HEIGHT)), BAND_ROWS);
-    long down = divide_up(rows, height), wanted = 6 * step->team->threads * a->job->slices;
+    long height = round_up(divide_up(rows, divide_up(rows, HEIGHT)), 2 * BAND_ROWS);
+    long down = divide_up(rows, height), wanted = 4 * step->team->threads * a->job->slices;
     long each = divide_up(pairs, larger(divide_up(pairs, BREADTH / PAIR), wanted / down));
-    Areas areas = {a, height, 2 * each, divide_up(pairs, each)};
+    Areas areas = {a, height, each, divide_up(pairs, each)};
     run_slice(step, a->job, product_task, &areas, down * areas.across);
 }

@@ -100,8 +100,3 @@ static void stack_means_task(const Step *step, const void *args, long output, in
         add_scaled(to, row_of(&a->x, span[0] + i), 1.0f / span[1], a->x.width);
 }
 ROW_OP(stack_means)
-
-EXPORT void op_stack_quantize(const Step *step, const void *args) {
-    const RowOp *a = args;
-    quantize(step, &a->out, job_rows(a->job, &a->out));
-}
