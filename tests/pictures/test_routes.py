@@ -23,7 +23,7 @@ PARTS_ONLY = (
     "{% endfor %}"
 )
 ALSO_STRINGS = (
-    "{% if messages[0].content is string %}user: {{ messages[0].content }}\n\n"
+    "{% if messages[0].content is string %}user: {{ messages[0].content }}\n"
     f"{{% else %}}{PARTS_ONLY}{{% endif %}}"
 )
 every_dialect = pytest.mark.parametrize("path", COUNTS)
