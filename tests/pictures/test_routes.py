@@ -173,7 +173,6 @@ def test_base64_may_be_written_in_any_usual_way(gateway):
         "data:;base64," + base64.encodebytes(data).decode().replace("\n", "\r\n"),
         "data:image/png;base64," + base64.urlsafe_b64encode(data).decode().rstrip("="),
         "data:image/png;base64," + quote(plain, safe=""),
-        "data:image/png," + quote(data),
     ):
         gateway.post(CHAT, messages=[user({"type": "image_url", "image_url": url})])
         assert_shown(gateway, WIDE)
@@ -216,6 +215,8 @@ def test_limits_are_met_before_any_pixel_is_decoded(start, developed):
         ([part(WIDE)] * 2, "2 pictures (--image-max-count)"),
         ([part(b"<svg/>")], "none of PNG"),
         ([part("data:image/png;base64,AAAAA")], "base64"),
+        ([part("data:image/svg+xml,<svg/>")], "data:image/png;base64,"),
+        ([part("file://" + "%20" * 6000)], "16384 characters"),
         ([part("")], "damaged"),
         ([{"type": "input_image", "file_id": "f"}], "stores no files"),
         ([{"type": "input_audio"}], "text and pictures only"),

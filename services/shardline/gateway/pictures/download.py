@@ -12,7 +12,7 @@ from yarl import URL
 
 from shardline.gateway.pictures.errors import BadPicture
 from shardline.gateway.pictures.settings import PictureSettings
-from shardline.gateway.pictures.sources import ALLOW_HOST, check_bytes
+from shardline.gateway.pictures.sources import ALLOW_HOST, check_bytes, checked_url
 
 DOWNLOAD_SECONDS = 10.0  # with all redirects
 MAX_REDIRECTS = 5
@@ -27,7 +27,7 @@ _HEADERS = {
 async def download(address: str, settings: PictureSettings, hold: Callable[[int], None]) -> bytes:
     """`hold` is told of bytes as they arrive, and may raise."""
     try:
-        url = URL(address.strip())
+        url = URL(checked_url(address))
         async with asyncio.timeout(DOWNLOAD_SECONDS):
             for _ in range(MAX_REDIRECTS + 1):
                 if isinstance(found := await _get(url, settings, hold), bytes):

@@ -4,13 +4,15 @@ import binascii
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote
 
 from shardline.gateway.pictures.errors import BadPicture
 from shardline.gateway.pictures.settings import PictureSettings
 
+MAX_URL_CHARACTERS = 16384
 ALLOW_HOST = "send a data: URL, or allow the host with --media-hosts"
 _SCHEME = re.compile(r"\s{0,64}([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE | re.ASCII)
+_ESCAPES = {form % byte: b"%c" % byte for byte in b"+/=\r\n " for form in (b"%%%02X", b"%%%02x")}
 _STANDARD_DIGITS = bytes.maketrans(b"-_", b"+/")
 
 
@@ -24,6 +26,12 @@ def is_remote(url: str, settings: PictureSettings) -> bool:
     return bool(settings.media_hosts) and scheme_of(url) in ("http", "https")
 
 
+def checked_url(url: str) -> str:
+    if len(url) > MAX_URL_CHARACTERS:
+        raise BadPicture(f"the URL passes the limit of {MAX_URL_CHARACTERS} characters")
+    return url.strip()
+
+
 def check_bytes(count: int, settings: PictureSettings) -> None:
     if count > (most := settings.image_max_bytes):
         raise BadPicture(f"the picture passes the limit of {most} bytes (--image-max-bytes)")
@@ -35,10 +43,12 @@ def read_local(url: str, settings: PictureSettings) -> bytes:
             data = _from_base64(url)
         case "data":  # Its media type is often wrong, and the file's own start decides.
             header, _, payload = url.partition(",")
-            is_base64 = "base64" in header[-16:].lower()
-            data = _from_base64(payload) if is_base64 else unquote_to_bytes(payload)
+            if "base64" not in header[-16:].lower():
+                raise BadPicture("a data: URL must be of the form data:image/png;base64,...")
+            data = _from_base64(payload)
         case "file":
-            data = _from_folder(unquote(url.strip()[len("file:") :].removeprefix("//")), settings)
+            name = unquote(checked_url(url)[len("file:") :].removeprefix("//"))
+            data = _from_folder(name, settings)
         case "http" | "https":
             raise BadPicture(f"this server fetches no pictures; {ALLOW_HOST}")
         case scheme:
@@ -49,7 +59,9 @@ def read_local(url: str, settings: PictureSettings) -> bytes:
 
 def _from_base64(text: str) -> bytes:
     """Also in lines, with the digits or the escapes of URLs, and without padding."""
-    digits = unquote_to_bytes(text)
+    digits = text.encode()
+    for escape, digit in _ESCAPES.items() if b"%" in digits else ():
+        digits = digits.replace(escape, digit)  # urllib would take 100 bytes for each
     try:
         return binascii.a2b_base64(digits.translate(_STANDARD_DIGITS) + b"==")
     except binascii.Error as error:
