@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 
-from shardline.kernels.cpu.stack import CpuStack
 from shardline.kernels.cuda.launch import Call, Gemm, Launch
 from shardline.kernels.cuda.stack import CudaStack
 from shardline.kernels.stacks import MakeStack
@@ -100,6 +99,8 @@ def main() -> None:
         if args.projector in PROJECTORS:
             write_projector(args.projector, path := Path(folder, "mmproj.gguf"))
         if args.threads:
+            from shardline.kernels.cpu.stack import CpuStack
+
             make = partial(CpuStack, threads=args.threads)
             time_pictures(path, make, args.size, args.runs, lambda: None)
         else:

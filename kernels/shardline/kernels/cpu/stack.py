@@ -17,7 +17,7 @@ from shardline.kernels.stacks import Curve, Job, Run, StackLimits
 from shardline.kernels.weight import Weight
 
 _JOB_FIELDS = 11  # of a StackJob in csrc/stack/stack.h
-# Multiplications that a thread does between two pauses: about 25 ms with AVX2.
+# Multiplications that a thread does between two pauses: about 20 ms with AVX2.
 THREAD_WORK = 1 << 30
 
 
