@@ -12,6 +12,8 @@ from shardline.gateway.dialects.gaps import Gaps, encode
 from shardline.gateway.generation.choice import Choice, Delta
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job
+from shardline.gateway.generation.uses import Uses
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -39,6 +41,7 @@ class Origin:
     id: str
     model: str
     tokenizer: Tokenizer
+    uses: Uses
     created: int = field(default_factory=lambda: int(time.time()))
     gaps: Gaps = field(default_factory=Gaps)
 
@@ -88,7 +91,8 @@ class Body(msgspec.Struct, kw_only=True):
         """The types of the tools that the API's own servers would run."""
         return []
 
-    def job(self) -> Job:
+    def job(self, album: Album | None) -> Job:
+        """Its pictures go into `album`, which a model without a projector lacks."""
         raise NotImplementedError
 
     def reply(self, origin: Origin, choices: list[Choice]) -> Reply:
