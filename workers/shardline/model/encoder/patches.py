@@ -37,7 +37,7 @@ def picture_job(config: TowerConfig, pixels: Pixels) -> Job:
         columns, column_shares = _between(x, across * merge, side)
         ids = (lines[:, None] * side + columns).reshape(4, -1)
         shares = (line_shares[:, None] * column_shares).reshape(4, -1)
-    firsts = np.arange(0, rows, merge**2, np.int32)
+    firsts = np.arange(0, rows, merge**2, dtype=np.int32)
     spans = np.stack([firsts, np.full_like(firsts, merge**2)], 1)
     return Job(np.array([rows], np.int32), ids, shares, spans, patches, np.stack([y, x], 1))
 
