@@ -20,8 +20,11 @@ if TYPE_CHECKING:
     from shardline.kernels.cuda.device import Device
 
 _MOST_CUT_ROWS = 256  # a step with more fills the device without cutting prompts along their keys
+_MOST_BRIEF_ROWS = 8
 ROW = np.dtype(codes(Row))
 _STEP = packer(Step)
+_HEADER_BYTES = MOST_ATTENTION_KINDS * _STEP.size
+_NEAR_BYTES = 256 << 10  # of tables, which go to the device in one copy with the header
 
 
 @dataclass(frozen=True)
@@ -29,23 +32,35 @@ class Bucket:
     """The batches that one recording serves. Rows past a batch's own compute nothing of use."""
 
     rows: int
-    prefill: (
-        bool  # whether sequences may have more than one row, share their starts or have pictures
-    )
+    prefill: bool  # whether sequences may have more than one row, or share their starts
     sequences: int  # at most
 
     @classmethod
     def of(cls, rows: int, prefill: bool, limits: Limits) -> "Bucket":
-        rows = padded(max(rows, 8) if prefill else rows)
+        rows = padded(max(rows, 4) if prefill else rows)
         return cls(rows, prefill, min(rows, limits.sequences))
 
     @classmethod
     def all_of(cls, limits: Limits) -> list["Bucket"]:
-        sizes = sorted({padded(rows) for rows in range(1, limits.step_tokens + 1)})
+        sizes = sorted({padded(rows) for rows in range(1, cls.most_rows(limits) + 1)})
         decodes = [
             cls.of(rows, False, limits) for rows in sizes if rows <= padded(limits.sequences)
         ]
         return [*decodes, *dict.fromkeys(cls.of(rows, True, limits) for rows in sizes)]
+
+    @staticmethod
+    def most_rows(limits: Limits) -> int:
+        return max(limits.step_tokens, _MOST_BRIEF_ROWS + 1 if limits.picture_parts else 0)
+
+    @property
+    def takes_features(self) -> bool:
+        """Steps of decodes and of drafts are spared the launches for them."""
+        return self.prefill and not self.is_brief
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether all its attention is decoding's, as suits a draft."""
+        return self.prefill and self.rows <= _MOST_BRIEF_ROWS
 
     @property
     def cuts_prefill(self) -> bool:
@@ -73,10 +88,10 @@ class StepTables:
 
     def __init__(self, device: "Device", feature_bytes: int = 0) -> None:
         self._device = device
-        self._header = device.allocate(MOST_ATTENTION_KINDS * _STEP.size)
-        self._tables: Any = None
+        self._memory = device.allocate(_HEADER_BYTES + _NEAR_BYTES)
+        self._far: Any = None  # for tables that do not fit there
         self._capacity = 0
-        self.pointer = int(self._header.ptr)
+        self.pointer = int(self._memory.ptr)
         self._cutters: list[SpanCutter] = []
         self.features: Any = device.allocate(feature_bytes) if feature_bytes else None
 
@@ -88,9 +103,11 @@ class StepTables:
 
     def upload(self, batch: Batch, limits: Limits) -> Bucket:
         rows, shared = len(batch.tokens), find_shared_starts(batch)
-        prefill = rows > len(batch.sequences) or bool(shared) or len(batch.pictured) > 0
-        bucket = Bucket.of(rows, prefill, limits)
-        kinds = [c.cut(batch, shared, bucket.cuts_prefill) for c in self._cutters or [SpanCutter()]]
+        bucket = Bucket.of(rows, rows > len(batch.sequences) or bool(shared), limits)
+        if len(batch.pictured):
+            bucket = Bucket.of(max(rows, _MOST_BRIEF_ROWS + 1), True, limits)
+        how = shared, bucket.cuts_prefill, bucket.is_brief
+        kinds = [cutter.cut(batch, *how) for cutter in self._cutters or [SpanCutter()]]
         outputs, edits = _own_edits(batch)
         tables: dict[str, NDArray[Any]] = {
             "rows": _rows(batch),
@@ -106,7 +123,7 @@ class StepTables:
             tables |= {"places": batch.places, "pictured": batch.pictured}
             if self.features and batch.features.size:
                 self._device.write(self.features.ptr, batch.features)
-        addresses = self._write([*tables.values(), *chain(*kinds)])
+        near, addresses = self._place([*tables.values(), *chain(*kinds)])
         common = dict(zip(tables, addresses, strict=False))
         steps = (
             Step(
@@ -123,18 +140,20 @@ class StepTables:
             )
             for spans in kinds
         )
-        packed = b"".join(_STEP.pack(*step) for step in steps)
-        self._device.write(self.pointer, np.frombuffer(packed, np.uint8))
+        packed = b"".join(_STEP.pack(*step) for step in steps).ljust(_HEADER_BYTES, b"\0")
+        self._device.write(self.pointer, np.frombuffer(packed + near, np.uint8))
         return bucket
 
-    def _write(self, tables: list[NDArray[Any]]) -> Iterator[int]:
-        """Copy the tables end to end, and return each one's address."""
-        data = np.frombuffer(b"".join(table.tobytes() for table in tables), np.uint8)
-        if data.size > self._capacity:
-            self._capacity = max(2 * data.size, 1 << 20)
-            self._tables = self._device.allocate(self._capacity)
-        self._device.write(self._tables.ptr, data)
-        return accumulate((table.nbytes for table in tables), initial=int(self._tables.ptr))
+    def _place(self, tables: list[NDArray[Any]]) -> tuple[bytes, Iterator[int]]:
+        """Lay the tables end to end. Returns what must follow the header, and their addresses."""
+        data, start = b"".join(table.tobytes() for table in tables), self.pointer + _HEADER_BYTES
+        if len(data) > _NEAR_BYTES:
+            if len(data) > self._capacity:
+                self._capacity = 2 * len(data)
+                self._far = self._device.allocate(self._capacity)
+            self._device.write(self._far.ptr, np.frombuffer(data, np.uint8))
+            data, start = b"", int(self._far.ptr)
+        return data, accumulate((table.nbytes for table in tables), initial=start)
 
 
 def _rows(batch: Batch) -> Records:
