@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from shardline.engine.request import Picture, Request, Sampling
-from shardline.model import projector as projectors
-from shardline.model.projector import Projector
+from shardline.model import projector_source
+from shardline.model.projector_source import Projector
 from shardline.worker.wire import Step
 from tests.engine.simulation import VOCAB, Device, Replica, expected_tokens, make_plan
 
@@ -100,7 +100,7 @@ class Seeing(Device):
 
 @pytest.fixture(autouse=True)
 def little_room(monkeypatch):
-    monkeypatch.setattr(projectors, "_LEAST_HELD_ROWS", 0)
+    monkeypatch.setattr(projector_source, "_LEAST_HELD_ROWS", 0)
 
 
 def replica_of(whole=False, **sizes):

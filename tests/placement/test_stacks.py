@@ -1,5 +1,6 @@
 """The planner counts a vision tower, and places an encoder."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -32,6 +33,15 @@ from tests.support.stacks import write_bert, write_tower
 every_device = pytest.mark.parametrize("device", [CPU, GPU], ids=["cpu", "emulated"])
 
 
+class LastingLibrary(WatchedLibrary):
+    """A stack's matrices pass through memory that is freed again as they load."""
+
+    def reserve(self, size, dense=False):
+        data = super().reserve(size, dense)
+        weakref.finalize(data, lambda: setattr(self, "allocated", self.allocated - size))
+        return data
+
+
 def pair(folder, architecture, tower, most_rows=64, output=256, **options):
     file = Checkpoint.open(write_model(folder / "model", architecture))
     mmproj, config = (
@@ -46,7 +56,7 @@ def makers(device):
     if device.is_gpu:
         watched = WatchedDevice()
         return watched, *(partial(kind, device=watched) for kind in (CudaBackend, CudaStack))
-    watched = WatchedLibrary()
+    watched = LastingLibrary()
     return watched, *(partial(kind, threads=3, library=watched) for kind in (CpuBackend, CpuStack))
 
 
@@ -59,8 +69,7 @@ def test_the_prediction_is_the_allocation(device, family, tmp_path, monkeypatch)
     limits = replace(LIMITS["f16"], picture_parts=projector.parts, whole_pictures=projector.whole)
     stage = Assignment(device, range(len(costs.layers)), True, True)
     watched, make, make_stack = makers(device)
-    load(file, limits, stage, make)
-    projector.load(make_stack, lambda *_: None)
+    _held = load(file, limits, stage, make), projector.load(make_stack, lambda *_: None)
     rows = 4 * 256 * projector.parts * (projector.held_rows + limits.step_tokens)
     prediction = Footprint(costs, limits, projector=projector)
     assert prediction.host_bytes(stage) == rows * device.is_gpu
@@ -126,7 +135,7 @@ def test_an_encoder_s_prediction_is_its_allocation(bert, device):
     settings = PlacementSettings((device.name,))
     (replica,) = EncoderPlanner(settings, bert).place([device.node]).replicas
     watched, _, make = makers(device)
-    Bert(bert, read_bert_config(bert), make, replica.limits.step_tokens)
+    _held = Bert(bert, read_bert_config(bert), make, replica.limits.step_tokens)
     assert replica.stages[0].memory_bytes == watched.allocated
     assert (replica.encoder, replica.limits.pages, replica.limits.context) == (True, 0, 320)
 

@@ -7,7 +7,7 @@ from operator import mul
 from shardline.kernels.batch import Limits
 from shardline.model.drafter import DrafterSource
 from shardline.model.host import NO_SHARE, HostShare
-from shardline.model.projector import Projector
+from shardline.model.projector_source import Projector
 from shardline.worker.devices.launch_queues import LaunchQueues
 from shardline.worker.devices.names import CPU
 

@@ -27,7 +27,7 @@ from shardline.model.errors import ModelError
 from shardline.model.families import read_config
 from shardline.model.file import ModelFile, Stamp
 from shardline.model.host import NO_SHARE, HostShare
-from shardline.model.projector import Projector
+from shardline.model.projector_source import Projector
 from shardline.model.rope import RopeOverride
 from shardline.model.shard import Shard
 from shardline.worker.channels import Channels, Inbox, Network, Stopped

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from shardline.engine.plan import Speculation
-from shardline.model.projector import Projector
+from shardline.model.projector_source import Projector
 from shardline.worker.devices.names import CPU
 
 

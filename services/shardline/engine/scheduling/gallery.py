@@ -11,7 +11,7 @@ from itertools import count
 from shardline.engine.request import Picture, Request
 from shardline.engine.scheduling.album import Album, Held
 from shardline.engine.scheduling.sequence import Sequence
-from shardline.model.projector import Projector
+from shardline.model.projector_source import Projector
 from shardline.worker.wire import Slice
 
 
