@@ -228,6 +228,13 @@ def test_limits_are_met_before_any_pixel_is_decoded(start, developed):
     assert not developed and not gateway.fleet.requests
 
 
+def test_pixels_count_as_memory_for_each_choice(start, developed):
+    gateway = start(Stretched(1024, 2))
+    error = gateway.refusal(CHAT, messages=[user(part(WIDE))], n=100)
+    assert "256 MiB of the gateway's memory" in error["message"] and not developed
+    gateway.post(CHAT, messages=[user(part(WIDE))], n=2)
+
+
 @every_dialect
 def test_a_picture_that_is_cut_short_is_refused_also_in_a_stream(gateway, path):
     body = conversation(path, [saved(WIDE)[:3000]])

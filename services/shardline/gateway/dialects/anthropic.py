@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import msgspec
 
-from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.anthropic_reply import MessagesReply
 from shardline.gateway.dialects.anthropic_tools import ToolDefinition, ToolUseChoice
 from shardline.gateway.dialects.anthropic_turns import Turn, translate_turns
@@ -17,6 +16,7 @@ from shardline.gateway.dialects.thinking import first_budget, template_variables
 from shardline.gateway.generation.choice import Choice
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.chat import Chat, Message, ToolChoice
 
 

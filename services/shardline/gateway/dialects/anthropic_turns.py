@@ -7,9 +7,15 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardline.gateway.text.album import Album
-from shardline.gateway.dialects.content import Part, Place, first_new, join_text, without_billing_header
+from shardline.gateway.dialects.content import (
+    Part,
+    Place,
+    first_new,
+    join_text,
+    without_billing_header,
+)
 from shardline.gateway.dialects.tools import arguments_text
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.chat import Message, ToolCall
 
 _THOUGHTS = ("thinking", "redacted_thinking")

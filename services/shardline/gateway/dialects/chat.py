@@ -6,10 +6,15 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.base import Origin, Reply
 from shardline.gateway.dialects.chat_reply import CalledCustom, CalledFunction, ChatReply
-from shardline.gateway.dialects.content import Part, Place, first_new, join_text, without_billing_header
+from shardline.gateway.dialects.content import (
+    Part,
+    Place,
+    first_new,
+    join_text,
+    without_billing_header,
+)
 from shardline.gateway.dialects.openai import CompletionOptions
 from shardline.gateway.dialects.options import MESSAGES, TOOLS, Count, CountOrAll, TokenLimit
 from shardline.gateway.dialects.thinking import first_budget, template_variables
@@ -21,6 +26,7 @@ from shardline.gateway.dialects.tools import (
 )
 from shardline.gateway.generation.choice import Choice
 from shardline.gateway.generation.job import Job
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.chat import Chat, Message, Tool, ToolCall, ToolChoice
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.parsing.pieces import ReasoningFormat

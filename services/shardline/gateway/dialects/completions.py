@@ -8,7 +8,6 @@ from itertools import chain
 
 import msgspec
 
-from shardline.gateway.text.album import Album
 from shardline.engine.request import TokenLogprobs
 from shardline.gateway.dialects.accounting import TokenReport, token_reports
 from shardline.gateway.dialects.base import Origin, Reply
@@ -23,6 +22,7 @@ from shardline.gateway.dialects.options import Count, Prompts, split_prompts
 from shardline.gateway.generation.choice import Choice, Delta, Finish
 from shardline.gateway.generation.job import Job, RawPrompt
 from shardline.gateway.generation.logprobs import Logprobs
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.errors import RequestError
 
 

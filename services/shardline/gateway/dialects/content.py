@@ -1,9 +1,9 @@
 """Message content, which all chat dialects give as a string or as a list of typed parts."""
 
 import re
-from itertools import groupby
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import msgspec
 

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import msgspec
 
-from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.native import NativeOptions
 from shardline.gateway.dialects.options import MAX_TEXTS, TokenId, check_texts
 from shardline.gateway.generation.job import Infill, Job, RawPrompt
+from shardline.gateway.text.album import Album
 
 
 class Snippet(msgspec.Struct):

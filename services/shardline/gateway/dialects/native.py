@@ -6,8 +6,6 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from shardline.gateway.text.album import NO_PROJECTOR, Album
-from shardline.gateway.text.errors import RequestError
 from shardline.engine.request import Sampling
 from shardline.gateway.dialects.accounting import Timings, TokenReport, token_reports
 from shardline.gateway.dialects.base import Origin, Reply, event
@@ -22,6 +20,8 @@ from shardline.gateway.dialects.options import (
 )
 from shardline.gateway.generation.choice import Choice, Delta, Finish
 from shardline.gateway.generation.job import Infill, Job, LineLimits, RawPrompt
+from shardline.gateway.text.album import NO_PROJECTOR, Album
+from shardline.gateway.text.errors import RequestError
 
 StopType = Literal["eos", "word", "limit"]
 _STOP_TYPES: dict[Finish | None, StopType] = {"end": "eos", "word": "word", "length": "limit"}

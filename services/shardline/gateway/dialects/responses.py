@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from shardline.gateway.text.album import Album
 from shardline.gateway.dialects.base import ErrorDetail, Origin, Reply, StreamedOverflow
 from shardline.gateway.dialects.content import without_billing_header
 from shardline.gateway.dialects.openai import ResponseFormat, openai_overflow, overflow_words
@@ -17,6 +16,7 @@ from shardline.gateway.dialects.thinking import template_variables
 from shardline.gateway.generation.choice import Choice
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.chat import Chat, Message, ToolChoice
 from shardline.gateway.text.errors import RequestError
 

@@ -7,11 +7,17 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from shardline.gateway.text.album import Album
-from shardline.gateway.dialects.content import Part, Place, first_new, join_text, without_billing_header
+from shardline.gateway.dialects.content import (
+    Part,
+    Place,
+    first_new,
+    join_text,
+    without_billing_header,
+)
 from shardline.gateway.dialects.options import TOOLS
 from shardline.gateway.dialects.responses_tools import BUILT_IN, ResponsesTool, Toolbox, flat_name
 from shardline.gateway.dialects.tools import arguments_text, custom_arguments
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.chat import Message, ToolCall
 from shardline.gateway.text.errors import RequestError
 
@@ -121,7 +127,9 @@ def translate_items(items: list[InputItem], album: Album | None) -> Iterator[Mes
     """An assistant's thinking, text and calls come as items in a row, and make one message."""
     said = [(i, item) for i, item in enumerate(items) if item.type not in _SETTINGS + _HOSTED]
     new = first_new([item.speaker for _, item in said])
-    messages = (item.translate(Place(f"input[{i}]", at >= new, album)) for at, (i, item) in enumerate(said))
+    messages = (
+        item.translate(Place(f"input[{i}]", at >= new, album)) for at, (i, item) in enumerate(said)
+    )
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
         yield from [_joined(run)] if role == "assistant" else run

@@ -214,7 +214,8 @@ class Preparer:
         size = (
             stops.size
             + _TOKEN_BYTES * sum(len(each.tokens) for each in encoded)
-            + sum(layout.num_bytes for layout in (pictured.layouts if pictured else ()))
+            # Each choice takes a copy of the pixels to its engine.
+            + job.choices * sum(each.num_bytes for each in (pictured.layouts if pictured else ()))
             + _BIAS_BYTES * len(base.sampling.logit_bias)
             + _TOKEN_BYTES * sum(each.size for each in base.sampling.breakers)
             + num_choices * (_CHOICE_BYTES + _ALTERNATIVE_BYTES * (base.num_logprobs or 0))
