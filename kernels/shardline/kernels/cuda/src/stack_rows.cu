@@ -41,7 +41,8 @@ KERNEL look_up(float* hidden, int width, Tables tables, int count, const int* id
       if (t >= count) break;
       int at = t * gridDim.x + blockIdx.x;
       uint2 h = *(const uint2*)(tables.data[t] + (i64)ids[at] * width + c);
-      float4 x = make_float4(to_float(h.x), to_float(h.x >> 16), to_float(h.y), to_float(h.y >> 16));
+      float4 x =
+          make_float4(to_float(h.x), to_float(h.x >> 16), to_float(h.y), to_float(h.y >> 16));
       sum = sum + x * shares[at];
     }
     *(float4*)(hidden + (i64)blockIdx.x * width + c) = sum;
@@ -130,5 +131,6 @@ KERNEL means(float* out, int width, i64 stride, const float* hidden, const int* 
 
 KERNEL emit(float* out, int width, i64 stride, Product product) {
   wait_for_inputs();
-  for (int c = threadIdx.x; c < width; c += blockDim.x) out[blockIdx.x * stride + c] = product.at(c);
+  for (int c = threadIdx.x; c < width; c += blockDim.x)
+    out[blockIdx.x * stride + c] = product.at(c);
 }

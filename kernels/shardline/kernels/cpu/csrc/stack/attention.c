@@ -1,4 +1,4 @@
-// Attention without a mask. A task is one head of up to TILE_QUERIES rows, and a lane is a query. So the
+// Attention without a mask. A task is one head of a tile of queries, and a lane is a query. So the
 // softmax never crosses lanes, and keys and values are read as they lie, whatever the head's size.
 // Both products are bound by FMA throughput.
 #include "stack.h"

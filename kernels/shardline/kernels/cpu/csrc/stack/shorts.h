@@ -68,7 +68,8 @@ INLINE void add_band(Pair c, const Stretch *s, const StackPart *part, long first
 __attribute__((noinline)) static void add_part(Pair c, const Stretch *s, const StackPart *part,
                                                long rows, long depth) {
     long pace = divide_up(sizeof part->twos[0], divide_up(rows, SHORT_ROWS)), i = 0;
-    for (; i + SHORT_ROWS <= rows; i += SHORT_ROWS) add_band(c, s, part, i, SHORT_ROWS, depth, pace);
+    for (; i + SHORT_ROWS <= rows; i += SHORT_ROWS)
+        add_band(c, s, part, i, SHORT_ROWS, depth, pace);
     for (; i + 2 <= rows; i += 2) add_band(c, s, part, i, 2, depth, pace);
     if (i < rows) add_band(c, s, part, i, 1, depth, pace);
 }
