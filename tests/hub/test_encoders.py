@@ -13,7 +13,10 @@ from safetensors.numpy import load, save
 from shardline.gateway.text.tokenizer import Tokenizer
 from shardline.hub.errors import HubError
 from shardline.hub.fetch import fetch_model
+from shardline.kernels.reference.stack import ReferenceStack
 from shardline.model.checkpoint import Checkpoint
+from shardline.model.encoder.bert import Bert
+from shardline.model.encoder.config import read_bert_config
 from tests.support import hub as llama
 from tests.support.hub_encoders import (
     POSITIONS,
@@ -109,6 +112,19 @@ def test_llama_cpp_gets_the_sources_scores_though_with_one_token_type(converted,
         tokens, _ = tokenizer.pair(tokenizer.encode("a cat"), tokenizer.encode(text))
         [expected] = encoder_output(files, tokens, np.zeros_like(tokens))
         assert scores[index] == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", ["bert", "xlm-roberta"])
+@pytest.mark.parametrize("labels", [0, 1])
+def test_shardline_gets_the_sources_embeddings_and_scores(converted, kind, labels):
+    files = encoder_repository(kind, labels)
+    checkpoint = converted(files)
+    tokenizer, config = Tokenizer(checkpoint), read_bert_config(checkpoint)
+    model = Bert(checkpoint, config, ReferenceStack, POSITIONS)
+    for text in TEXTS:
+        tokens, types = tokenizer.pair(tokenizer.encode("a cat"), tokenizer.encode(text))
+        [[ours]] = model.run(tokens, types, np.array([len(tokens)]), [config.pooling])()
+        np.testing.assert_allclose(ours, encoder_output(files, tokens, types), atol=0.03)
 
 
 def test_old_names_of_norms_are_read_and_a_language_models_head_is_left_out(converted):
