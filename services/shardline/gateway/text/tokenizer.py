@@ -222,9 +222,9 @@ class Tokenizer:
     def add_special(self, tokens: Ids, eos: bool) -> Ids:
         """Add the BOS, and with `eos` the EOS, that the file asks for and `tokens` lacks."""
         if self.add_bos and self.bos is not None and self.bos not in tokens[:1]:
-            tokens = np.insert(tokens, 0, self.bos)
+            tokens = np.concatenate([[self.bos], tokens], dtype=np.int32)
         if eos and self.add_eos and self.eos is not None and self.eos not in tokens[-1:]:
-            tokens = np.insert(tokens, len(tokens), self.eos)
+            tokens = np.concatenate([tokens, [self.eos]], dtype=np.int32)
         return tokens
 
     def pair(self, query: Ids, document: Ids) -> tuple[Ids, Ids]:
