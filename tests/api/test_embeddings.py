@@ -2,12 +2,16 @@
 
 import random
 from contextlib import ExitStack
+from typing import get_args
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Q
 from gguf import dequantize
 
+from shardline.cli.flags import SERVE
+from shardline.cli.parser import parse
+from shardline.engine.request import Pooling
 from shardline.gateway.generation.uses import Uses
 from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.checks import carry_on
@@ -53,6 +57,11 @@ def test_every_norm(encoder):
     assert vector(embd_normalize=10**9) == pytest.approx(raw / 12)
     for order in rng.sample(range(2, 100), 8):
         assert np.linalg.norm(vector(embd_normalize=order), order) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("pooling", get_args(Pooling))
+def test_the_flag_takes_every_pooling(pooling):
+    assert parse(SERVE, ["--pooling", pooling], {}) == {"pooling": pooling}
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls", "last"])

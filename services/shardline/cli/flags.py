@@ -1,7 +1,5 @@
 """The flags of each command. A key is the name of a settings field wherever there is one."""
 
-from typing import get_args
-
 from shardline.cli import overrides, values
 from shardline.cli.foreign import FOREIGN
 from shardline.cli.parser import Flag, Groups
@@ -10,7 +8,6 @@ from shardline.cli.presets import PRESETS
 from shardline.cli.spec_flags import SPECULATION
 from shardline.cli.values import automatic, boolean, choice, ignoring, number, tolerant
 from shardline.engine.placement.patterns import DENSE_FFN, EXPERTS
-from shardline.engine.request import Pooling
 
 _COUNT = number(int, 1)
 _SECONDS = number(float, 0.001)
@@ -174,7 +171,7 @@ _HTTP = (
 
 _EMBEDDINGS = (
     Flag("--pooling", "pooling", "none, mean, cls, last or rank (default: the file's, or mean)",
-         "KIND", choice(*get_args(Pooling)), "LLAMA_ARG_POOLING"),
+         "KIND", choice("none", "mean", "cls", "last", "rank"), "LLAMA_ARG_POOLING"),
     Flag("--embd-normalize", "embd_normalize", "the norm that vectors get: -1 for none, 0 for the "
          "range of int16, or else its order (default: 2)", "N", number(int, -1)),
     Flag("--rerank --reranking", "rerank", "serve /v1/rerank, as --pooling rank does",
