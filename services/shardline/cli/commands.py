@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardline.engine.placement.encoder import EncoderPlanner
-from shardline.model.purpose import read_purpose
-
 from shardline.cli import report
 from shardline.cli.free_sizes import print_splits
 from shardline.cli.parser import BESIDE, Options, UsageError
@@ -19,6 +16,7 @@ from shardline.cli.settings import api_settings, fleet_settings, placement_setti
 from shardline.cli.speculation import with_speculation
 from shardline.engine.cluster.node import run_node
 from shardline.engine.cluster.site import survey
+from shardline.engine.placement.encoder import EncoderPlanner
 from shardline.engine.placement.planner import Planner
 from shardline.engine.plan import Plan
 from shardline.fleet.settings import FleetSettings
@@ -33,6 +31,7 @@ from shardline.model.checkpoint import Checkpoint
 from shardline.model.costs import model_costs
 from shardline.model.errors import ModelError
 from shardline.model.families import read_config
+from shardline.model.purpose import read_purpose
 from shardline.worker.devices.inventory import Inventory, take_inventory
 
 log = logging.getLogger(__name__)

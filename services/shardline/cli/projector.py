@@ -3,12 +3,11 @@
 import logging
 from pathlib import Path
 
-from shardline.model.encoder.config import TowerConfig, TowerKind, read_tower_config
-
 from shardline.cli.parser import Options
 from shardline.gateway.pictures.geometry import Geometry, Proportional, Stretched, Tiled
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.config import ModelConfig
+from shardline.model.encoder.config import TowerConfig, TowerKind, read_tower_config
 from shardline.model.errors import ModelError
 from shardline.model.projector import Projector, open_projector
 

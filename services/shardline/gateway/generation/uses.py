@@ -1,7 +1,5 @@
 """What a model is for: replies, embeddings or scores. Other requests are told so."""
 
-from shardline.model.purpose import read_purpose
-
 from shardline.engine.request import Pooling
 from shardline.gateway.generation.errors import NotSupported
 from shardline.gateway.generation.job import Job
@@ -10,6 +8,7 @@ from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.tokenizer import Tokenizer
 from shardline.model.checkpoint import Checkpoint
+from shardline.model.purpose import read_purpose
 
 
 class Uses:
