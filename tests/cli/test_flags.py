@@ -260,7 +260,7 @@ def test_a_value_without_effect_still_takes_back_an_earlier_one():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("LLAMA_ARG_JINJA", "0"), ("LLAMA_ARG_MMPROJ", "a"), ("LLAMA_ARG_SSL_KEY_FILE", "a")],
+    [("LLAMA_ARG_JINJA", "0"), ("LLAMA_ARG_MMPROJ_URL", "a"), ("LLAMA_ARG_SSL_KEY_FILE", "a")],
 )
 def test_variables_are_refused_like_their_flags(name, value):
     with pytest.raises(UsageError, match=f"{name}: this is not supported"):
@@ -271,14 +271,14 @@ def test_variables_are_refused_like_their_flags(name, value):
     ("line", "message"),
     [
         ("--lora a.gguf", "--lora: this is not supported"),
-        ("--mmproj a.gguf", "--mmproj: .* text only"),
+        ("--mmproj-url http://a", "--mmproj-url: .* pass it with --mmproj"),
         ("--mirostat 2", "--mirostat: this is not supported"),
         ("--no-jinja", "--no-jinja: this is not supported"),
         ("--host 127.0.0.1,::1", "--host: this is not supported. Give one"),
         ("--cache-list", "--cache-list: this is not supported. `hf cache ls`"),
         ("--license", "--license: this is not supported"),
         ("--completion-bash", "--completion-bash: this is not supported"),
-        ("--vision-gemma-4b-default", "this is not supported. Shardline takes no images"),
+        ("--embd-gemma-default", "this is not supported. Shardline does not run"),
         ("-sm rows", "expected none or layer"),
         ("-ctk q3_0", "-ctk: expected f16 or .* or q4_0, not 'q3_0'"),
         ("-ot exps", "-ot: expected PATTERN=DEVICE, such as exps=CPU, not 'exps'"),

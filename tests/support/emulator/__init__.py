@@ -112,7 +112,7 @@ class EmulatedDevice:
         copy_into(staged := np.empty(values.nbytes, np.uint8), values)
         ctypes.memmove(pointer, staged.ctypes.data, staged.size)
 
-    def read(self, pointer, size):
+    def read(self, pointer, size, spin=False):
         data = np.frombuffer(bytearray(ctypes.string_at(pointer, size)), np.uint8)
         return lambda: data
 

@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +12,7 @@ import zmq
 Message = TypeVar("Message")
 
 MAX_MESSAGE_BYTES = 1 << 30
+_SPIN_SECONDS = 0.015
 _WAKE_MILLISECONDS = 100  # how soon a blocked reader notices `stop`
 
 
@@ -58,6 +60,12 @@ class Inbox(Generic[Message]):
         """Whether no message is here or comes in that time, and the epoch goes on."""
         has_news = zmq.zmq_poll([(self._socket, zmq.POLLIN)], milliseconds)
         return not (has_news or self._stopped.is_set())
+
+    def spin(self) -> None:
+        """Until a message is here, or for a moment. A sleeping core takes 0.1 ms to wake."""
+        end = time.monotonic() + _SPIN_SECONDS
+        while self.is_silent(0) and time.monotonic() < end:
+            pass
 
     def drain(self, wait_milliseconds: int = 0) -> list[Message]:
         """Every message that is here, after waiting at most so long for the first."""

@@ -36,6 +36,7 @@ class PageShape:
     key_bits: int
     value_bits: int
     window: int = 0
+    whole_pictures: bool = False
 
     @property
     def page_bytes(self) -> int:
@@ -114,8 +115,10 @@ class Attention:
         count = q.width // shape.value_width
         queries = Queries(recorder.arena.take(2 * q.rows * count * shape.key_width), q.rows, count)
         warps = count + shape.heads * (0 if heads[2] is None else 1 if shape.latent else 2)
+        down, across = rope.sections
+        sections = {"DOWN": down, "ACROSS": across} if down or across else {}
         recorder.launch(
-            shape.module("store.cu"),
+            shape.module("store.cu", **sections),
             "store",
             (q.rows, ceil_div(warps, _STORE_WARPS), 1),
             32 * _STORE_WARPS,
@@ -154,7 +157,9 @@ class Attention:
         has_prompts = bucket.prefill and not bucket.is_brief
 
         # In a brief step, a row may have a span of its own and one of a shared start.
-        decode_spans = cutter.decode_spans + (2 * bucket.rows if bucket.is_brief else bucket.sequences)
+        decode_spans = cutter.decode_spans + (
+            2 * bucket.rows if bucket.is_brief else bucket.sequences
+        )
         parts = several * decode_spans
         merged_rows = bucket.rows if bucket.cuts_prefill else bucket.sequences
         if has_prompts:
@@ -177,7 +182,9 @@ class Attention:
 
         if has_prompts and prefill:
             spans = bucket.rows // cutter.span_rows + min(bucket.sequences, bucket.rows // 2)
-            launch(prefill, prefill_blocks, spans + cutter.prefill_spans, DECODE=0, SECOND=0, SEVERAL=0)
+            launch(
+                prefill, prefill_blocks, spans + cutter.prefill_spans, DECODE=0, SECOND=0, SEVERAL=0
+            )
         elif has_prompts:
             self._launch_wide(shape, sinks != 0, *arguments, prefill_blocks)
         blocks, kind = ceil_div(several * group, decode.rows), {"SEVERAL": bucket.is_brief}

@@ -1,88 +1,28 @@
-"""The Backend on a GPU.
+"""The Backend on a GPU. Its ops only record launches, which `runner.py` replays."""
 
-Ops only record launches. The model is recorded for each bucket of batch sizes, and a step replays
-two recordings: the layers for its bucket, and the head for its number of outputs. `prepare` only
-sizes scratch and loads kernels for all of them. Each is made at its first use, or in idle time.
-"""
-
-from collections.abc import Callable, Sequence
-from copy import copy
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 import numpy as np
 
 from shardline.kernels import batch as host
-from shardline.kernels.backend import Activation, DeltaRule, Forward, Norm, Rope, Router, Scan
-from shardline.kernels.batch import Batch, Limits, Outputs
-from shardline.kernels.caches import CacheSizes, Region, ring_pages
-from shardline.kernels.cuda.attention import Attention, Pages, PageShape, Queries
+from shardline.kernels.backend import Activation, DeltaRule, Norm, Rope, Router, Scan
+from shardline.kernels.caches import ring_pages
+from shardline.kernels.cuda.attention import Pages, PageShape, Queries
 from shardline.kernels.cuda.chain import Phase, Routing
-from shardline.kernels.cuda.chain_launches import ChainLauncher
-from shardline.kernels.cuda.deltanet import DeltaNet
 from shardline.kernels.cuda.drafting import Journal, Trail
-from shardline.kernels.cuda.launch import Call, Launch
 from shardline.kernels.cuda.matrix import Matrix, load_matrix
-from shardline.kernels.cuda.moves import MOVES, Mover
-from shardline.kernels.cuda.products import Picks, Products
-from shardline.kernels.cuda.programs import Key, Programs
-from shardline.kernels.cuda.recorder import ROWS, Recorder
-from shardline.kernels.cuda.residual import Residual
+from shardline.kernels.cuda.products import Picks
 from shardline.kernels.cuda.router import route
-from shardline.kernels.cuda.rows import gated_norm, group_norm, look_up, soft_cap
-from shardline.kernels.cuda.sampler import Sampler
-from shardline.kernels.cuda.step import Bucket, Frame, StepTables, padded
-from shardline.kernels.cuda.tensors import Arena, Floats, Operand, Vector
-from shardline.kernels.cuda.tuning import Tuning
+from shardline.kernels.cuda.rows import add_features, gated_norm, group_norm, look_up, soft_cap
+from shardline.kernels.cuda.runner import Runner
+from shardline.kernels.cuda.step import Frame
+from shardline.kernels.cuda.tensors import Floats, Operand, Vector, address_of
 from shardline.kernels.weight import Weight
 
-if TYPE_CHECKING:
-    from shardline.kernels.cuda.device import Device
 
-
-class CudaBackend:
-    _may_chain = True
-
-    def __init__(
-        self,
-        limits: Limits,
-        hidden: int,
-        device: "Device | None" = None,
-        tuning: Tuning | None = None,
-    ) -> None:
-        if device is None:
-            from shardline.kernels.cuda.device import Device
-
-            device = Device()
-        self._device, self._tuning = device, tuning or Tuning()
-        self.stream = device.stream
-        self._last_samples = device.allocate(4 * limits.remembered)
-        self._set_up(limits, hidden)
-
-    def _set_up(self, limits: Limits, hidden: int) -> None:
-        """All that a sibling has of its own."""
-        device, tuning = self._device, self._tuning
-        self._limits, self._width = limits, hidden
-        self._tables = StepTables(device)
-        step, chains = self._tables.pointer, None
-        if self._may_chain and device.target.warpgroups and tuning.chains:
-            chains = ChainLauncher(device, tuning, step)
-        self._recorder = Recorder(device.target, step, tuning, chains)
-        self._residual = Residual(self._recorder)
-        self._products = Products(self._recorder, tuning)
-        self._attention = Attention(self._recorder, self._tables, tuning)
-        self._deltanet = DeltaNet(self._recorder)
-        self._sampler = Sampler(device, self._recorder, limits, self._last_samples)
-        most_rows = Bucket.of(limits.step_tokens, True, limits).rows
-        self._hidden = device.allocate(4 * most_rows * hidden)
-        self._routers_arrived = device.allocate(4)
-        self._mover = Mover(device.copier, limits)
-        self._scratch: list[Any] = []
-        self._layers: list[Call] | None = None  # once the head is being recorded
-        self._buckets: dict[Key, Bucket] = {}  # the one whose recording gives each program
-        self._examples: dict[object, Call] = {}  # of each kernel, and of cuBLAS
-
+class CudaBackend(Runner):
     def matrix(self, weight: Weight, on_host: bool = False) -> Matrix:
         assert not on_host, "that takes the hybrid back end"
         return load_matrix(self._device, weight)
@@ -108,7 +48,8 @@ class CudaBackend:
         on_host: bool = False,
         window: int = 0,
     ) -> Pages:
-        shape = PageShape(heads, key_width, value_width, latent, *self._limits.kv_bits, window)
+        rest = *self._limits.kv_bits, window, self._limits.whole_pictures
+        shape = PageShape(heads, key_width, value_width, latent, *rest)
         if window:
             return Pages(self.slots(ring_pages(window) * shape.page_bytes // 4, on_host), shape)
         pool = self._cache(self._limits.pages * shape.page_bytes, on_host)
@@ -130,58 +71,14 @@ class CudaBackend:
         self._mover.caches.add_pool(page_ends, 4 * self._width)
         return Trail(self.slots(host.PAGE_TOKENS * self._width), page_ends.owner)
 
-    @property
-    def limits(self) -> Limits:
-        return self._limits
-
-    def sibling(self, limits: Limits, hidden: int) -> Self:
-        other = copy(self)
-        other._set_up(limits, hidden)
-        return other
-
-    def cache_sizes(self) -> CacheSizes:
-        return self._mover.caches.sizes
-
-    def prepare(self, forward: Forward, progress: Callable[[], None]) -> Forward:
-        self._device.release_unused()
-        self._allocate_scratch(forward)
-        self._tune(progress)
-        return self._make_programs(forward, progress)
-
-    def memory_bytes(self) -> int:
-        return self._device.allocated_bytes()
-
-    def host_bytes(self) -> int:
-        return self._device.host_bytes
-
-    def upload(self, batch: Batch) -> Frame:
-        self._mover.begin_step(batch)
-        bucket = self._tables.upload(batch, self._limits)
-        return self._frame(batch, bucket, padded(len(batch.outputs)))
-
-    def write(self, frame: Frame, hidden: host.Floats) -> None:
-        self._device.write(frame.hidden.pointer, np.asarray(hidden, np.float32))
-
-    def read(self, frame: Frame, norm: Norm | None = None) -> Callable[[], host.Floats]:
-        rows = replace(frame.hidden, rows=len(frame.batch.tokens))
-        size = 4 * rows.rows * rows.width
-        if norm:
-            memory = self._device.allocate(size, temporary=True)
-            rows, hidden = replace(rows, pointer=memory.ptr), rows
-            self._residual.norm(hidden, norm, rows)
-            self._device.program(self._recorder.take())()
-        read = self._device.read(rows.pointer, size)
-        return lambda: read().view(np.float32).reshape(rows.rows, rows.width)
-
-    def outputs(self, frame: Frame) -> Callable[[], Outputs]:
-        return self._sampler.read(frame.batch, frame.output_rows)
-
-    def release(self) -> None:
-        self._recorder.catch_up()
-        self._recorder.arena.release()
-
     def look_up(self, frame: Frame, table: Matrix) -> None:
         self._look_up(frame.hidden, table)
+
+    def add_features(self, frame: Frame, part: int) -> None:
+        if frame.bucket.takes_features:
+            self._residual.settle(frame.hidden)
+            parts = self._limits.picture_parts
+            add_features(self._recorder, frame.hidden, self._tables.features.ptr, part, parts)
 
     def token_rows(self, frame: Frame, table: Matrix) -> Floats:
         out = self._recorder.arena.floats(frame.bucket.rows, table.width)
@@ -223,11 +120,11 @@ class CudaBackend:
         x = self._recorder.operand(x)
         x = replace(x, scale=x.scale * scale)
         if self._recorder.is_chained(x.rows):
-            phase = Phase(x, [matrix], frame.hidden, adds=True, bias=_address(bias), gate=gate)
+            phase = Phase(x, [matrix], frame.hidden, adds=True, bias=address_of(bias), gate=gate)
             self._recorder.chain(phase)
         elif gate or bias or not self._products.add_in_place(x, matrix, frame.hidden):
             (out,) = self._products.linear(x, [matrix], self._residual.arena)
-            self._residual.add(replace(out, bias=_address(bias)), gate)
+            self._residual.add(replace(out, bias=address_of(bias)), gate)
 
     def branch_linear(self, frame: Frame, x: Floats | Operand, matrix: Matrix) -> Floats:
         self._residual.settle(frame.hidden)
@@ -293,7 +190,7 @@ class CudaBackend:
         gate: Floats | None = None,
         sinks: Vector | None = None,
     ) -> Operand:
-        return self._attention.attend(frame.bucket, q, pages, scale, gate, _address(sinks))
+        return self._attention.attend(frame.bucket, q, pages, scale, gate, address_of(sinks))
 
     def slide(self, frame: Frame, pages: Pages) -> None:
         self._attention.slide(frame.bucket, pages)
@@ -308,7 +205,7 @@ class CudaBackend:
         gates: tuple[Floats, Floats] | None = None,
         journal: Journal | None = None,
     ) -> Floats:
-        optional = _address(bias), gates, journal or Journal()
+        optional = address_of(bias), gates, journal or Journal()
         return self._deltanet.conv(frame.bucket, x, taps.ptr, slots.ptr, *optional)
 
     def scan(
@@ -363,9 +260,16 @@ class CudaBackend:
         return route(self._recorder, self._products, logits, router, self._routers_arrived.ptr)
 
     def add_experts(
-        self, frame: Frame, x: Operand, picks: Picks | Routing, *stacks: Matrix
+        self,
+        frame: Frame,
+        x: Operand,
+        picks: Picks | Routing,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
     ) -> None:
         self._residual.make_room(frame.hidden)
+        stacks = gate, up, down
         if isinstance(picks, Routing):
             self._products.chained_experts(x, picks, stacks, frame.hidden, adds=True)
             return
@@ -374,15 +278,21 @@ class CudaBackend:
         self._residual.add(out, rows=x.rows)
 
     def branch_experts(
-        self, frame: Frame, x: Operand, picks: Picks | Routing, *stacks: Matrix
+        self,
+        frame: Frame,
+        x: Operand,
+        picks: Picks | Routing,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
     ) -> Floats:
         self._residual.settle(frame.hidden)
         if isinstance(picks, Routing):
-            out = self._residual.arena.floats(x.rows, stacks[-1].rows)
-            self._products.chained_experts(x, picks, stacks, out, adds=False)
+            out = self._residual.arena.floats(x.rows, down.rows)
+            self._products.chained_experts(x, picks, (gate, up, down), out, adds=False)
             return out
-        out = self._residual.arena.floats(x.rows, stacks[-1].rows, picks.used)
-        self._products.experts(x, picks, *stacks, out)
+        out = self._residual.arena.floats(x.rows, down.rows, picks.used)
+        self._products.experts(x, picks, gate, up, down, out)
         return out
 
     def soft_cap(self, logits: Floats, cap: float) -> None:
@@ -393,74 +303,3 @@ class CudaBackend:
 
     def _look_up(self, out: Floats, table: Matrix) -> None:
         look_up(self._recorder, out, table, self._sampler.last_samples.ptr)
-
-    def _make_programs(self, forward: Forward, progress: Callable[[], None]) -> Programs:
-        self._load_kernels(progress)
-        # Recordings hold only addresses, so `forward` is what keeps their memory allocated.
-        return Programs(self._buckets, partial(self._make_program, forward))
-
-    def _make_program(self, forward: Forward, key: Key) -> Callable[[], None]:
-        return self._program(self._record(forward, self._buckets[key])[key])
-
-    def _load_kernels(self, progress: Callable[[], None]) -> None:
-        progress()
-        calls = list(self._examples.values())
-        modules = (call.module for call in calls if isinstance(call, Launch))
-        self._device.load([ROWS, MOVES, *modules], progress)
-        # Never run. The driver loads a function when it is looked up, and may wait for the card.
-        self._device.program(calls)
-
-    def _cache(self, size: int, on_host: bool = False) -> Region:
-        """Kernels reach pinned host memory as they do their own, at the speed of the bus."""
-        memory = self._device.allocate_host(size) if on_host else self._device.allocate(size)
-        return Region(memory.ptr, memory)
-
-    def _arenas(self) -> list[Arena]:
-        own = self._products.expanded, self._attention.chunks, self._residual.unfinished
-        return [self._recorder.arena, self._residual.arena, *own]
-
-    def _tune(self, progress: Callable[[], None]) -> None:
-        """The place to measure whatever the final recordings depend on."""
-
-    def _program(self, calls: Sequence[Call]) -> Callable[[], None]:
-        return self._device.program(calls, graph=True)
-
-    def _allocate_scratch(self, forward: Forward) -> None:
-        """A first recording, on false addresses, tells how much each arena needs."""
-        self._mover.caches.pad(self._cache)
-        self._record_all(forward)
-        for arena in (arena for arena in self._arenas() if arena.peak):
-            self._scratch.append(self._device.allocate(arena.peak))
-            arena.commit(self._scratch[-1].ptr)
-
-    def _frame(self, batch: Batch, bucket: Bucket, output_rows: int) -> Frame:
-        hidden = Floats(self._hidden.ptr, bucket.rows, self._width, self._width)
-        return Frame(batch, hidden, bucket, output_rows)
-
-    def _record_all(self, forward: Forward) -> dict[Key, list[Call]]:
-        """The layers' calls by bucket, and the head's by its rows."""
-        recordings: dict[Key, list[Call]] = {}
-        self._examples.clear()
-        for bucket in Bucket.all_of(self._limits):
-            for key, calls in self._record(forward, bucket).items():
-                recordings[key], self._buckets[key] = calls, bucket
-                for call in calls:
-                    kind = (call.module, call.kernel) if isinstance(call, Launch) else type(call)
-                    self._examples[kind] = call
-        return recordings
-
-    def _record(self, forward: Forward, bucket: Bucket) -> dict[Key, list[Call]]:
-        batch = Batch(outputs=np.zeros(1, host.OUTPUT))
-        frame = self._frame(batch, bucket, min(bucket.rows, padded(self._limits.outputs)))
-        self._residual.begin()
-        forward(frame)
-        self._residual.settle(frame.hidden)
-        self.release()
-        last, layers, self._layers = self._recorder.take(), self._layers, None
-        if layers is None:
-            return {bucket: last, frame.output_rows: []}
-        return {bucket: layers, frame.output_rows: last}
-
-
-def _address(vector: Vector | None) -> int:
-    return vector.ptr if vector else 0

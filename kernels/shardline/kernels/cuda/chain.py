@@ -46,7 +46,11 @@ class Phase:
     head: int = 0  # so many halves start a span, or with a `routing` a tile
 
     def inputs(self) -> Iterator[Floats | Operand]:
-        return filter(None, (self.x, self.gate, self.routing and self.routing.logits))
+        yield self.x
+        if self.gate:
+            yield self.gate
+        if self.routing:
+            yield self.routing.logits
 
     def reads(self, other: "Phase") -> bool:
         made = {result.origin for result in (other.floats, other.halves) if result} - {None}

@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,12 +35,15 @@ class Device:
 
     def __init__(self) -> None:
         properties = runtime.getDeviceProperties(0)
-        self.target = Target.of(
+        target = Target.of(
             properties["name"].decode(),
             10 * properties["major"] + properties["minor"],
             properties["multiProcessorCount"],
             properties["sharedMemPerBlockOptin"],
         )
+        attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+        _, under_mps = driver.cuDeviceGetAttribute(attribute, 0)  # None from an older driver
+        self.target = replace(target, alone=not under_mps)
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._prefetches = cupy.cuda.Stream(non_blocking=True)
         self._events: dict[int, Any] = defaultdict(partial(cupy.cuda.Event, disable_timing=True))
@@ -114,11 +118,11 @@ class Device:
             staged[0][0].synchronize()
             staged.popleft()
 
-    def read(self, pointer: int, size: int) -> Callable[[], NDArray[np.uint8]]:
+    def read(self, pointer: int, size: int, spin: bool = False) -> Callable[[], NDArray[np.uint8]]:
         """Start to copy to the host. The result waits for that, and for all work before it."""
         pinned = _pinned(size)
         self._copy(pinned.ctypes.data, pointer, size, runtime.memcpyDeviceToHost)
-        copied = self._event()
+        copied = self._event(spin)
         self._drop_staged()
         self._staged.append((copied, pinned))  # the caller may drop the result unread
 
@@ -255,8 +259,8 @@ class Device:
         if size:
             runtime.memcpyAsync(target, source, size, kind, self.stream.ptr)
 
-    def _event(self) -> Any:
-        event = cupy.cuda.Event(block=True, disable_timing=True)
+    def _event(self, spin: bool = False) -> Any:
+        event = cupy.cuda.Event(block=not spin, disable_timing=True)
         event.record(self.stream)
         return event
 

@@ -84,7 +84,7 @@ class Products:
     def add_in_place(self, x: Operand, matrix: Matrix, hidden: Floats) -> bool:
         """Returns whether it could, which saves the next norm half its trips to memory."""
         grid = self._grid(x, [matrix], may_split=True)
-        if able := x.wide and grid.splits == 1 and x.rows >= self._tuning.wide_least_adding_tokens:
+        if able := x.wide and grid.splits == 1:
             self._launch(x, [matrix], grid, hidden, adds=True)
         return able
 
@@ -123,8 +123,8 @@ class Products:
         )
         x = recorder.operand(x, matrix.groups)
         if recorder.is_chained(x.rows):
-            results = (out, None) if isinstance(out, Floats) else (None, out)
-            recorder.chain(Phase(x, [matrix], *results, Layout.BY_HEAD))
+            floats, halves = (out, None) if isinstance(out, Floats) else (None, out)
+            recorder.chain(Phase(x, [matrix], floats, halves, Layout.BY_HEAD))
         else:
             self._launch(x, [matrix], self._grid(x, [matrix]), out)
         return out
@@ -144,14 +144,20 @@ class Products:
     def expert_results(
         self, x: Operand, picks: Picks, stacks: Sequence[Matrix], arena: Arena
     ) -> Floats | Operand:
-        """Room for `experts`. Many are kept as halves in plain order, which only the stream reads."""
+        """Room for `experts`. Many are halves in plain order, which only the stream reads."""
         down = stacks[-1]
-        if self._has_wide_experts(x.rows, x.rows * picks.used / down.groups) and self._tuning.wide_expert_halves:
+        if self._has_wide_experts(x.rows, x.rows * picks.used / down.groups):
             return arena.operand(picks.used * x.rows, down.rows, _GATED_SCALE)
         return arena.floats(x.rows, down.rows, picks.used)
 
     def experts(
-        self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, out: Floats | Operand
+        self,
+        x: Operand,
+        picks: Picks,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        out: Floats | Operand,
     ) -> None:
         """`out` has a part per choice."""
         if x.wide and not self._has_wide_experts(x.rows, x.rows * picks.used / gate.groups):
@@ -281,7 +287,9 @@ class Products:
         )
         shape = (grid.tiles, sum(grid.blocks), grid.splits), 32 * grid.warps
         size = self._shared_bytes(grid) if staged else 0
-        self._recorder.launch(module, "product", *shape, *arguments, biases, shared_bytes=size, needs_cache=True)
+        self._recorder.launch(
+            module, "product", *shape, *arguments, biases, shared_bytes=size, needs_cache=True
+        )
 
     def _launch_wide(
         self,

@@ -56,7 +56,10 @@ class Residual:
 
     def add(self, value: Floats | Operand, gate: Floats | None = None, rows: int = 0) -> None:
         """`gate` is released scratch by the time that it is read. It survives because only the
-        norm's result is written before then, over the previous norm's. Halves are parts of so many `rows`."""
+        norm's result is written before then, over the previous norm's.
+
+        Halves are parts of so many `rows`.
+        """
         if isinstance(value, Operand):
             parts = value.pointer, value.stride, value.rows // rows, rows * value.stride, 0
             self._addends.append((parts, NO_FLOATS, float(value.scale)))

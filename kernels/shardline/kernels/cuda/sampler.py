@@ -52,7 +52,7 @@ class Sampler:
             arguments = memory.ptr, width, self._tokens.ptr, self._logits[rows], self._recorder.step
             device.program([Launch(_MODULE, "report", (count, 1, 1), _THREADS, arguments)])()
             read_entries = device.read(memory.ptr, size)
-        read_tokens = device.read(self._tokens.ptr, 4 * len(wanted))
+        read_tokens = device.read(self._tokens.ptr, 4 * len(wanted), batch.urgent)
 
         def result() -> Outputs:
             outputs = Outputs(read_tokens().view(np.int32), {})

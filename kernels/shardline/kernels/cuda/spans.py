@@ -54,6 +54,9 @@ class SpanCutter:
         shared = [] if self.window else shared  # each sequence has a ring of its own
         most_rows = self.brief_rows if brief else self.span_rows
         own, prompts = self._cut_rows(batch.sequences, most_rows)
+        if len(batch.pictured):
+            sights = batch.places["sight"].tolist()
+            prompts = [span._replace(end=sights[span.member + span.count - 1]) for span in prompts]
         members, starts = list(range(len(batch.tokens))), []
         for rows, keys in shared:
             for row in rows:

@@ -42,11 +42,20 @@ class Bucket:
 
     @classmethod
     def all_of(cls, limits: Limits) -> list["Bucket"]:
-        sizes = sorted({padded(rows) for rows in range(1, limits.step_tokens + 1)})
+        sizes = sorted({padded(rows) for rows in range(1, cls.most_rows(limits) + 1)})
         decodes = [
             cls.of(rows, False, limits) for rows in sizes if rows <= padded(limits.sequences)
         ]
         return [*decodes, *dict.fromkeys(cls.of(rows, True, limits) for rows in sizes)]
+
+    @staticmethod
+    def most_rows(limits: Limits) -> int:
+        return max(limits.step_tokens, _MOST_BRIEF_ROWS + 1 if limits.picture_parts else 0)
+
+    @property
+    def takes_features(self) -> bool:
+        """Steps of decodes and of drafts are spared the launches for them."""
+        return self.prefill and not self.is_brief
 
     @property
     def is_brief(self) -> bool:
@@ -77,13 +86,14 @@ def padded(rows: int) -> int:
 class StepTables:
     """The Step at `pointer`, which never moves, and the tables that it points to."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: "Device", feature_bytes: int = 0) -> None:
         self._device = device
         self._memory = device.allocate(_HEADER_BYTES + _NEAR_BYTES)
         self._far: Any = None  # for tables that do not fit there
         self._capacity = 0
         self.pointer = int(self._memory.ptr)
         self._cutters: list[SpanCutter] = []
+        self.features: Any = device.allocate(feature_bytes) if feature_bytes else None
 
     def add_kind(self, cutter: SpanCutter) -> int:
         """Returns the address of a Step that has this cutter's spans."""
@@ -94,6 +104,8 @@ class StepTables:
     def upload(self, batch: Batch, limits: Limits) -> Bucket:
         rows, shared = len(batch.tokens), find_shared_starts(batch)
         bucket = Bucket.of(rows, rows > len(batch.sequences) or bool(shared), limits)
+        if len(batch.pictured):
+            bucket = Bucket.of(max(rows, _MOST_BRIEF_ROWS + 1), True, limits)
         how = shared, bucket.cuts_prefill, bucket.is_brief
         kinds = [cutter.cut(batch, *how) for cutter in self._cutters or [SpanCutter()]]
         outputs, edits = _own_edits(batch)
@@ -107,6 +119,10 @@ class StepTables:
             "filters": batch.filters,
             "repeats": batch.repeats,
         }
+        if len(batch.places):
+            tables |= {"places": batch.places, "pictured": batch.pictured}
+            if self.features and batch.features.size:
+                self._device.write(self.features.ptr, batch.features)
         near, addresses = self._place([*tables.values(), *chain(*kinds)])
         common = dict(zip(tables, addresses, strict=False))
         steps = (
@@ -120,6 +136,7 @@ class StepTables:
                 num_prefill_spans=len(spans.prefill_spans),
                 num_outputs=len(outputs),
                 mask_words=batch.masks.shape[1],
+                num_pictured=len(batch.pictured),
             )
             for spans in kinds
         )

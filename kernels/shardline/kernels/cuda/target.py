@@ -13,11 +13,17 @@ class Target:
     multiprocessors: int
     shared_bytes: int  # per block
     hopper: bool  # whether to use what sm_90 added, such as dependent launch
+    alone: bool = True  # false under MPS, where other processes may hold some multiprocessors
 
     @property
     def warpgroups(self) -> bool:
         """Whether to use `wgmma`, which later GPUs lack again."""
         return self.hopper and self.capability == 90
+
+    @property
+    def chains(self) -> bool:
+        """Whether to use `chain.cu`, whose blocks must all run at once."""
+        return self.warpgroups and self.alone
 
     @classmethod
     def of(cls, name: str, capability: int, multiprocessors: int, shared_bytes: int) -> "Target":

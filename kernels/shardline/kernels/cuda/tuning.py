@@ -21,8 +21,6 @@ class Tuning:
     # Products with `wgmma`
     wide_least_tokens: int = 48
     wide_least_expert_tokens: int = 16  # in a fair share
-    wide_least_adding_tokens: int = 48
-    wide_expert_halves: int = 1
     wide_most_tokens: int = 160
     # Matrices in host memory
     crossover_rows: int | None = None  # through one, past which it is streamed; None measures it

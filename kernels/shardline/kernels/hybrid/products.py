@@ -85,7 +85,13 @@ class HybridProducts(Products):
         return super().expert_results(x, picks, stacks, arena)
 
     def experts(
-        self, x: Operand, picks: Picks, gate: Matrix, up: Matrix, down: Matrix, out: Floats | Operand
+        self,
+        x: Operand,
+        picks: Picks,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        out: Floats | Operand,
     ) -> None:
         if _any_on_host(gate, up, down):
             assert isinstance(out, Floats)

@@ -22,6 +22,7 @@ from shardline.gateway.dialects.options import Count, Prompts, split_prompts
 from shardline.gateway.generation.choice import Choice, Delta, Finish
 from shardline.gateway.generation.job import Job, RawPrompt
 from shardline.gateway.generation.logprobs import Logprobs
+from shardline.gateway.text.album import Album
 from shardline.gateway.text.errors import RequestError
 
 
@@ -33,7 +34,7 @@ class TextRequest(CompletionOptions, kw_only=True):
     suffix: str | None = None
     best_of: int | None = None
 
-    def job(self) -> Job:
+    def job(self, album: Album | None) -> Job:
         if self.suffix:
             raise RequestError("suffix", "is not supported")
         if (self.best_of or 1) > (self.n or 1):

@@ -18,3 +18,8 @@
 #include "ops/trail.c"
 #include "ops/moves.c"
 #include "ops/sampler.c"
+
+#include "stack/rows.c"
+#include "stack/weights.c"
+#include "stack/product.c"
+#include "stack/attention.c"
