@@ -86,7 +86,6 @@ class ChainLauncher:
             BLOCKS=blocks,
             MOST_PHASES=MOST_PHASES,
             SHARED_BYTES=shared_bytes,
-            EXPERT_FLIGHT_BYTES=tuning.chain_expert_flight_kilobytes << 10,
             FLIGHT_BYTES=tuning.chain_flight_kilobytes << 10,
         )
         phases = [

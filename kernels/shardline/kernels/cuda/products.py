@@ -307,6 +307,7 @@ class Products:
             "wide_product.cu",
             **macros,
             TOKENS=tokens,
+            AHEAD=self._tuning.wide_ahead,
             SLOT_BYTES=slot,
             STAGES=stages,
         )

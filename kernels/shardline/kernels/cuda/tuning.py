@@ -10,7 +10,6 @@ class Tuning:
     # The same as chains
     chains: int = 1
     chain_kilobytes: int = 204
-    chain_expert_flight_kilobytes: int = 48
     chain_flight_kilobytes: int = 32
     # Products of more
     staged_most_tokens: int = 64
@@ -21,11 +20,13 @@ class Tuning:
     # Products with `wgmma`
     wide_least_tokens: int = 48
     wide_least_expert_tokens: int = 16  # in a fair share
+    wide_ahead: int = 4
     wide_most_tokens: int = 160
     # Matrices in host memory
     crossover_rows: int | None = None  # through one, past which it is streamed; None measures it
     # Attention
     decode_blocks_per_multiprocessor: int = 4
+    merge_room_kilobytes: int = 0
     decode_most_stages: int = 8
     prefill_row_warps: int = 4
     prefill_row_tiles: int = 2

@@ -77,11 +77,12 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
   int units = all_experts ? 8 * share.length * share.groups : p.units;
   int own_units = row < (int)shared.chain.rows ? units - 4 * warp - lane_id() % 4 : 0;
   const uint4* own_x = (const uint4*)(p.x + row * p.x_stride) + 16 * warp + lane_id() % 4;
-  bool is_mail = (int)p.x_is_mail, by_head = has_layout(p, BY_HEAD), has_x = false;
+  bool is_mail = (int)p.x_is_mail, by_head = has_layout(p, BY_HEAD);
+  const uint4* held = nullptr;  // where x is from
   uint4 x[4];
   if (&p == shared.chain.phases) wait_for_inputs();
 #pragma unroll 1
-  for (int tile = share.first; tile < share.end; tile += Share::STRIDE) {
+  for (int tile = share.first; tile < share.end; tile += share.stride) {
     const uint4* from = own_x;
     if (by_head) from += tile / (u32)p.matrices->row_tiles * ((units + 3) / 4 * 16);
     bool both = tile + share.apart < share.end;
@@ -91,7 +92,7 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
       bool wanted = done < own_units;
       if (all_experts && wanted)  // most rows have not chosen it
         wanted = shared.chosen.masks[(int)((done / 8 + warp / 2 + 0.5f) * expert_share)] >> row & 1;
-      if (!has_x) read_slab(x, from, wanted, is_mail);
+      if (from != held) read_slab(x, held = from, wanted, is_mail);
       UNROLL for (int t = 0; t < 2; t++) {
         if (t && !both) break;
         u32 slot = chunk % SLOTS;
@@ -103,7 +104,6 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
         if (lane_id() == 0) shared.empty[slot].arrive();
       }
     }
-    has_x = units <= 4 * WARPS && !by_head;
     shared.taken.wait(~items++ % 2);
     UNROLL for (int i = 0; i < 2; i++) {
       shared.sums[warp][sum_place(lane_id() % 4 * 2 + i, row)] =

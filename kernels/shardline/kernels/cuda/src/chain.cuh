@@ -113,16 +113,18 @@ INLINE bool has_layout(const Phase& p, Layout layout) {
 }
 
 // A block's row tiles. It takes two at a time, `apart` from each other, and all blocks begin with
-// the first columns, so that the next phase can.
+// the first columns, so that the next phase can. BY_HEAD, a block rather stays with one head's x.
 struct Share {
-  static constexpr int STRIDE = 2 * BLOCKS;
-  int first, apart, end;
+  int first, apart, stride = 2 * BLOCKS, end;
   u32 length, groups;  // a row tile is `groups` times `length` tiles long
 
   INLINE Share(const Phase& p, const Chosen& chosen) {
-    bool adjacent = (int)p.gated || has_layout(p, BY_HEAD);
-    first = blockIdx.x << adjacent, apart = adjacent ? 1 : BLOCKS;
+    first = blockIdx.x << (int)p.gated, apart = (int)p.gated ? 1 : BLOCKS;
     end = (int)p.row_tiles * (has_layout(p, EACH_EXPERT) ? chosen.count : 1);
+    if (u32 pairs = end / 2; has_layout(p, BY_HEAD)) {
+      first = pairs * blockIdx.x / BLOCKS * 2, end = pairs * (blockIdx.x + 1) / BLOCKS * 2;
+      apart = 1, stride = 2;
+    }
     length = ((u32)p.units + 7) / 8, groups = has_layout(p, ALL_EXPERTS) ? chosen.count : 1;
   }
 };

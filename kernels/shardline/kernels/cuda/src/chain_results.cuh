@@ -100,7 +100,7 @@ class Writer {
     float weight = row_weight(p), scale = p.scale, squares = 0;
 
 #pragma unroll 1
-    for (int first = share.first; first < share.end; first += Share::STRIDE) {
+    for (int first = share.first; first < share.end; first += share.stride) {
       int count = first + share.apart < share.end ? 2 : 1, bias_shift = 0;
       float halves_factor = p.halves_scale;
       Tile tiles[2] = {};

@@ -11,7 +11,7 @@ class Loader {
 
   Shared& shared;
   u32 issued = 0, landed = 0, freed = 0;  // chunks
-  u32 most_in_flight;                     // bytes
+  bool hurries;                           // with experts, which lie far apart and take longer
   u32 turn = 0, head = 0;                 // where the ring's turn began, and the place in it
 
   INLINE Source find(const Phase& p, const Share& share, u32 tile) const {
@@ -43,7 +43,7 @@ class Loader {
   INLINE void limit_flight(u32 end) {
 #pragma unroll 1
     for (landed = max(landed, freed); landed < issued; landed++) {
-      if (end - shared.starts[landed % SLOTS] <= most_in_flight) break;
+      if (end - shared.starts[landed % SLOTS] <= FLIGHT_BYTES) break;
       shared.full[landed % SLOTS].wait(parity_of(landed));
     }
   }
@@ -57,7 +57,7 @@ class Loader {
       shared.starts[slot] = turn + head, shared.chunks[slot] = make_uint2(head, 1 << source.format);
     u8* target = shared.ring() + head + lane_id() * source.tile_bytes;
     const u8* from = source.tiles + (i64)own_tile * source.tile_bytes;
-    limit_flight(end);
+    if (!hurries) limit_flight(end);
     if (run)
       shared.full[slot].arrive_with<true>(target, from, run * source.tile_bytes);
     else if (lane_id() < CHUNK_TILES)
@@ -91,9 +91,9 @@ class Loader {
     Share share(p, shared.chosen);
     bool all_experts = has_layout(p, ALL_EXPERTS);
     u32 length = share.length * share.groups;
-    most_in_flight = all_experts || has_layout(p, EACH_EXPERT) ? EXPERT_FLIGHT_BYTES : FLIGHT_BYTES;
+    hurries = all_experts || has_layout(p, EACH_EXPERT);
 #pragma unroll 1
-    for (int tile = share.first; tile < share.end; tile += Share::STRIDE) {
+    for (int tile = share.first; tile < share.end; tile += share.stride) {
       int count = tile + share.apart < share.end ? 2 : 1;
       Source own = find(p, share, tile), other = own;
       if (count == 2) other = find(p, share, tile + share.apart);

@@ -13,36 +13,74 @@ struct Gains {
   const float *q, *k, *v;
 };
 
-// Head `index` of a row, normed if there is a gain.
+// A lane's four of every 128 values of a head.
 template <int WIDTH>
-INLINE void load(float* head, Floats x, int row, int index, const float* gain, float epsilon,
-                 float factor = 1) {
-  float4 values[(WIDTH + 127) / 128] = {}, gains[(WIDTH + 127) / 128];
-  float squares = 0;
-  UNROLL for (int i = 0; 128 * i < WIDTH; i++) {
-    int column = 128 * i + 4 * lane_id();
-    if (column >= WIDTH) break;
-    gains[i] = gain ? *(const float4*)(gain + column) : make_float4(1, 1, 1, 1);
-    values[i] = x.four_at(row, index * WIDTH + column);
-    squares += dot(values[i], values[i]);
+struct Fours {
+  static constexpr int COUNT = (WIDTH + 127) / 128;
+  float4 at[COUNT];
+
+  static INLINE bool has(int i) { return WIDTH % 128 == 0 || 128 * i + 4 * lane_id() < WIDTH; }
+
+  // Without `values`, all are `otherwise`.
+  INLINE Fours(const float* values, float otherwise) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      at[i] = make_float4(otherwise, otherwise, otherwise, otherwise);
+      if (values && has(i)) at[i] = ((const float4*)values)[32 * i + lane_id()];
+    }
   }
-  float scale = gain ? rsqrtf(warp_reduce(squares, Sum()) / WIDTH + epsilon) * factor : factor;
-  UNROLL for (int i = 0; 128 * i < WIDTH; i++)
-    if (int column = 128 * i + 4 * lane_id(); column < WIDTH)
-      *(float4*)(head + column) = values[i] * scale * gains[i];
-  __syncwarp();
-}
+
+  INLINE void add(const Fours& other) {
+    UNROLL for (int i = 0; i < COUNT; i++)
+      at[i] = at[i] + other.at[i];
+  }
+};
+
+// Head `index` of a row. Its first part is on its way once this is made.
+template <int WIDTH>
+struct Head {
+  const float* first;
+  i64 parts, part_stride;
+  Fours<WIDTH> bias, values;
+
+  INLINE Head(const Floats& x, int row, int index)
+      : first(x.data + row * x.stride + index * WIDTH), parts(x.parts), part_stride(x.part_stride),
+        bias(x.bias ? x.bias + index * WIDTH : nullptr, 0), values(first, 0) {}
+
+  // Normed, unless `epsilon` is negative.
+  INLINE void put(float* head, float factor, const Fours<WIDTH>& gains, float epsilon) {
+    constexpr int COUNT = Fours<WIDTH>::COUNT, AT_ONCE = COUNT > 2 ? 1 : COUNT > 1 ? 3 : 5;
+#pragma unroll 1
+    for (int done = 1; done < (int)parts; done += AT_ONCE) {
+      Fours<WIDTH> more(nullptr, 0);
+      UNROLL for (int i = 0; i < AT_ONCE; i++)
+        more.add({done + i < (int)parts ? first + (done + i) * part_stride : nullptr, 0});
+      values.add(more);
+    }
+    values.add(bias);
+    float squares = 0;
+    UNROLL for (int i = 0; i < COUNT; i++)
+      squares += dot(values.at[i], values.at[i]);
+    if (epsilon >= 0) factor *= rsqrtf(warp_reduce(squares, Sum()) / WIDTH + epsilon);
+    UNROLL for (int i = 0; i < COUNT; i++)
+      if (values.has(i)) ((float4*)head)[32 * i + lane_id()] = values.at[i] * factor * gains.at[i];
+    __syncwarp();
+  }
+};
+
+constexpr int OWN_PAIRS = ((LATENT ? KEY_WIDTH - VALUE_WIDTH : KEY_WIDTH) + 63) / 64;  // at most
 
 // DOWN and ACROSS are `Rope.sections`, if there are any.
-INLINE void turn(float* head, const Rope& rope, float magnitude, Place place) {
-  for (int i = lane_id(); i < rope.pairs; i += 32) {
+INLINE void turn(float* head, const Rope& rope, const float (&frequencies)[OWN_PAIRS],
+                 float magnitude, Place place) {
+  UNROLL for (int n = 0, i = lane_id(); n < OWN_PAIRS; n++, i += 32) {
+    if (i >= (int)rope.pairs) break;
     int position = place.time;
 #ifdef DOWN
     if (i % 3 == 1 && i / 3 < DOWN) position = place.down;
     if (i % 3 == 2 && i / 3 < ACROSS) position = place.across;
 #endif
     // The fast sine is exact only near zero, so first take off whole turns, with 2 pi in two parts.
-    float angle = __fmul_rn(position, rope.frequencies[i]), turns = rintf(angle * 0.15915494f);
+    float angle = __fmul_rn(position, frequencies[n]), turns = rintf(angle * 0.15915494f);
     angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
     float sine = __sinf(angle) * magnitude, cosine = __cosf(angle) * magnitude;
     int a = rope.adjacent ? 2 * i : i, b = rope.adjacent ? a + 1 : a + rope.pairs;
@@ -102,7 +140,7 @@ INLINE void cache(Rows<WIDTH, BITS> rows, int token, const float* head) {
 // blockIdx.x is the row. Warps count through the query heads, then the key heads, then the value
 // heads. When LATENT, a head is [q or k | its turned part], and the turned parts come in `q_turned`
 // and `v`. Without `k`, there are only queries.
-KERNEL __launch_bounds__(32 * WARPS)
+KERNEL __launch_bounds__(32 * WARPS, VALUE_WIDTH > 256 ? 5 : VALUE_WIDTH > 128 ? 8 : 12)
     store(u16* queries, Pool pool, Floats q, Floats q_turned, Floats k, Floats v,
           Gains gains, float epsilon, Rope rope, float magnitude, float temperature,
           int heads, const Step* step) {
@@ -117,29 +155,32 @@ KERNEL __launch_bounds__(32 * WARPS)
 #ifdef DOWN
   if (active && step->places) place = step->places[row];
 #endif
-  float factor = 1;
-  if (temperature && index < heads) factor += temperature * log1pf(position / (int)rope.period);
+  bool query = index < heads, value = index >= heads + kv_heads;
+  index -= value ? heads + kv_heads : query ? 0 : heads;
+  float factor = 1, frequencies[OWN_PAIRS];
+  if (temperature && query) factor += temperature * log1pf(position / (int)rope.period);
+  UNROLL for (int n = 0, i = lane_id(); n < OWN_PAIRS; n++, i += 32)
+    frequencies[n] = i < (int)rope.pairs ? rope.frequencies[i] : 0;
+  const float* gain = query ? gains.q : value ? gains.v : gains.k;
+  Fours<VALUE_WIDTH> own_gains(gain, 1);
   wait_for_inputs();
   if (!active) return;
 
   float* head = held[warp_id()];
-  if (index >= heads + kv_heads) {
-    index -= heads + kv_heads;
-    load<VALUE_WIDTH>(head, v, row, index, gains.v, epsilon);
+  Floats x = k;
+  if (query) x = q;
+  if (value) x = v;
+  Head<VALUE_WIDTH> own_head(x, row, index);
+#if LATENT
+  if (query) v = q_turned;
+  Head<KEY_WIDTH - VALUE_WIDTH>(v, row, index).put(head + VALUE_WIDTH, factor, {nullptr, 1}, -1);
+#endif
+  own_head.put(head, factor, own_gains, gain ? epsilon : -1);
+  if (value) {
     if (VALUE_BITS == 16 && entry.ends_chunk) clear_after(pool.values(page, index), token);
     return cache(pool.values(page, index), token, head);
   }
-  bool query = index < heads;
-  if (!query) index -= heads;
-  if (query)
-    load<VALUE_WIDTH>(head, q, row, index, gains.q, epsilon, factor);
-  else
-    load<VALUE_WIDTH>(head, k, row, index, gains.k, epsilon);
-#if LATENT
-  load<KEY_WIDTH - VALUE_WIDTH>(head + VALUE_WIDTH, query ? q_turned : v, row, index, nullptr, 0,
-                                factor);
-#endif
-  turn(head + (LATENT ? VALUE_WIDTH : 0), rope, magnitude, place);
+  turn(head + (LATENT ? VALUE_WIDTH : 0), rope, frequencies, magnitude, place);
   if (KEY_BITS == 4 && !LATENT) spread(head);
   u16* own = queries + ((i64)row * heads + index) * KEY_WIDTH;
   if (query)

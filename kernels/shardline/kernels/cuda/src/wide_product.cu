@@ -30,7 +30,7 @@ struct Item {
 };
 
 // Items that run together share their weights, or if ROUTED their tokens.
-template <class Visit>
+template <bool FIRST_ONLY = false, class Visit>
 INLINE void for_own_items(const Arguments& a, const Segments& segments, Shape shape, Visit visit) {
   u32 tiles = shape.tiles, blocks = shape.blocks, splits = shape.splits;
   u32 slabs = ((u32)a.units + 3) / 4;
@@ -43,6 +43,7 @@ INLINE void for_own_items(const Arguments& a, const Segments& segments, Shape sh
     if (tokens.count > 0)
       visit(Item{tokens, segment, block - (int)segment.first_block, part, slabs * part / splits,
                  slabs * (part + 1) / splits});
+    if (FIRST_ONLY) break;
   }
 }
 
@@ -151,12 +152,30 @@ INLINE void consume(Shared& shared, Cursor<STAGES>& at, const Arguments& a, cons
   }
 }
 
+// While the kernel before it runs, a warp asks L2 for the start of its first row tiles.
+INLINE void fetch_ahead(const Arguments& a, const Segments& segments, const Item& item) {
+  int tile = item.row_tile(consumer_warp());
+  if (tile >= item.segment.row_tiles) return;
+  with_formats<FORMATS>(item.segment.format, [&](auto first, auto second) {
+    auto ask = [&](auto format, const u8* tiles, int own) {
+      tiles += (item.tokens.group * item.segment.row_tiles + own) * format.row_tile_bytes(a.units);
+#pragma unroll 1
+      for (u32 slab = item.begin; slab < min(item.begin + AHEAD, item.end); slab++)
+        Slab<decltype(format)>::fetch_ahead(tiles, slab);
+    };
+    ask(first, item.segment.tiles, tile);
+    ask(second, GATED ? segments.of[1].tiles : item.segment.tiles, tile + !GATED);
+  });
+}
+
 KERNEL __launch_bounds__(THREADS, 1)
     product(Arguments args, Segments segments, float scale, Shape shape, BiasTables tables) {
   Shared& shared = *(Shared*)aligned_shared();
   let_next_kernel_start();
   if (threadIdx.x == 0) shared.ring.init(GROUP + SLOTS);
   __syncthreads();
+  if (!ROUTED && AHEAD && consumer_warp() >= 0)
+    for_own_items<true>(args, segments, shape, [&](const Item& item) { fetch_ahead(args, segments, item); });
   wait_for_inputs();
   Cursor<STAGES> at;
   if (consumer_warp() < 0) {
