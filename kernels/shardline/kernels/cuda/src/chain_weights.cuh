@@ -11,6 +11,7 @@ class Loader {
 
   Shared& shared;
   u32 issued = 0, landed = 0, freed = 0;  // chunks
+  u32 most_in_flight;                     // bytes
   u32 turn = 0, head = 0;                 // where the ring's turn began, and the place in it
 
   INLINE Source find(const Phase& p, const Share& share, u32 tile) const {
@@ -24,8 +25,8 @@ class Loader {
 #pragma unroll 1
       for (; tile >= (u32)matrix->end_tile; matrix++) row_tile = tile - (u32)matrix->end_tile;
     }
-    u32 tile_bytes = matrix->tile_bytes;
-    return {matrix->tiles + (i64)row_tile * (share.length * tile_bytes), tile_bytes, (u32)matrix->format};
+    u32 format = matrix->format, tile_bytes = tile_bytes_of<FORMATS>(format);
+    return {matrix->tiles + (i64)row_tile * (share.length * tile_bytes), tile_bytes, format};
   }
 
   INLINE void make_room(u32 bytes) {
@@ -42,7 +43,7 @@ class Loader {
   INLINE void limit_flight(u32 end) {
 #pragma unroll 1
     for (landed = max(landed, freed); landed < issued; landed++) {
-      if (end - shared.starts[landed % SLOTS] <= FLIGHT_BYTES) break;
+      if (end - shared.starts[landed % SLOTS] <= most_in_flight) break;
       shared.full[landed % SLOTS].wait(parity_of(landed));
     }
   }
@@ -53,12 +54,12 @@ class Loader {
     make_room(bytes);
     __syncwarp();
     if (lane_id() == 0)
-      shared.starts[slot] = turn + head, shared.chunks[slot] = make_uint2(head, source.format);
+      shared.starts[slot] = turn + head, shared.chunks[slot] = make_uint2(head, 1 << source.format);
     u8* target = shared.ring() + head + lane_id() * source.tile_bytes;
     const u8* from = source.tiles + (i64)own_tile * source.tile_bytes;
     limit_flight(end);
     if (run)
-      shared.full[slot].arrive_with<ONCE>(target, from, run * source.tile_bytes);
+      shared.full[slot].arrive_with<true>(target, from, run * source.tile_bytes);
     else if (lane_id() < CHUNK_TILES)
       shared.full[slot].arrive();
     issued++, head += bytes;
@@ -70,14 +71,14 @@ class Loader {
     meet(ROWS_ROUTED, 32 * FIRST_WRITER);
     int count = 0;
     UNROLL for (int i = 0; i < PER_LANE; i++) {
-      u32 taken = chosen.taken[i];
-      if (taken >> lane_id() & 1)
-        chosen.experts[count + __popc(taken & (1u << lane_id()) - 1)] = 32 * i + lane_id();
+      u32 mask = chosen.takers[32 * i + lane_id()], taken = __ballot_sync(ALL_LANES, mask);
+      int place = count + __popc(taken & (1u << lane_id()) - 1);
+      if (mask) chosen.experts[place] = 32 * i + lane_id(), chosen.masks[place] = mask;
       count += __popc(taken);
     }
     if (lane_id() == 0) chosen.count = count;
     __syncwarp();
-    signal(EXPERTS_LISTED, 32 * (FIRST_WRITER + writers(shared.chain)));
+    signal(EXPERTS_LISTED, threads_at_work(shared.chain));
   }
 
  public:
@@ -90,13 +91,14 @@ class Loader {
     Share share(p, shared.chosen);
     bool all_experts = has_layout(p, ALL_EXPERTS);
     u32 length = share.length * share.groups;
+    most_in_flight = all_experts || has_layout(p, EACH_EXPERT) ? EXPERT_FLIGHT_BYTES : FLIGHT_BYTES;
 #pragma unroll 1
     for (int tile = share.first; tile < share.end; tile += Share::STRIDE) {
       int count = tile + share.apart < share.end ? 2 : 1;
       Source own = find(p, share, tile), other = own;
       if (count == 2) other = find(p, share, tile + share.apart);
-      if (p.gain) prefetch<64>((const u8*)(p.gain + 16 * tile));
-      if (p.gain && count == 2) prefetch<64>((const u8*)(p.gain + 16 * (tile + share.apart)));
+      UNROLL for (int t = 0, column = 16 * tile; t < 2; t++, column += 16 * share.apart)
+        if (p.gain && column < (int)p.halves_width) prefetch<64>((const u8*)(p.gain + column));
 #pragma unroll 1
       for (u32 done = 0; done < length; done += CHUNK_TILES) {
         u32 tiles = min(length - done, (u32)CHUNK_TILES), own_tile = done, run = lane_id() ? 0 : tiles;
@@ -113,13 +115,5 @@ class Loader {
         }
       }
     }
-  }
-
-  // Memory has little else to do until the next chain starts.
-  INLINE void end() {
-    u32 bytes = (u32)shared.chain.next_weights_bytes / BLOCKS / 16 * 16;
-    if (!bytes) return;
-    limit_flight(turn + head + FLIGHT_BYTES);
-    if (lane_id() == 0) prefetch_range(shared.chain.next_weights + blockIdx.x * bytes, bytes);
   }
 };
