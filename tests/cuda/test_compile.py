@@ -11,6 +11,7 @@ import pytest
 from gguf import GGMLQuantizationType as Q
 
 from shardline.kernels.batch import Limits
+from shardline.kernels.cuda.backend import CudaBackend
 from shardline.kernels.cuda.compiler import Compiler, sources
 from shardline.kernels.cuda.launch import Launch, Module
 from shardline.kernels.cuda.moves import MOVES
@@ -33,7 +34,8 @@ TARGETS = {
     "sm_90": Target(90, 132, 227 << 10, True),
 }
 # Macros that choose between paths in the source. The others only set sizes.
-SWITCHES = {"GATED", "ROUTED", "HALVES", "DECODE", "LATENT", "KEY_BITS"}
+SWITCHES = {"GATED", "ROUTED", "HALVES", "DECODE", "LATENT", "KEY_BITS", "ADDS", "SEVERAL"}
+SWITCHES |= {"EXPERTS"}
 SWITCHES |= {"WINDOW", "SINKS", "BIASED", "GROUPS", "OUTER", "WHOLE_PICTURES", "DOWN"}
 
 
@@ -57,6 +59,9 @@ def launches_of(path, target, kv_type, pictures):
     backend = Hybrid(r"blk\.0\.ffn_down", "streamed", limits, config.hidden, device)
     drafter = open_drafter(checkpoint, config) if has_block(checkpoint, config) else None
     Shard(checkpoint, config, range(len(config.layers)), True, True, backend, drafter=drafter)
+    if target.chains and kv_type == "f16":
+        backend = CudaBackend(replace(limits, step_tokens=8), config.hidden, device)
+        Shard(checkpoint, config, range(len(config.layers)), True, True, backend)
     return device.launches
 
 
@@ -109,7 +114,8 @@ def launched(request, models):
 def test_every_kernel_compiles(launched, major):
     (target, modules), cubins = launched, kept_folder("cubins", sources(), getsource(Compiler))
     compiler = Compiler(nvrtc(major), target, cubins)
-    files = {f for f in sources() if f.endswith(".cu") and (target.warpgroups or "wide" not in f)}
+    lacking = () if target.warpgroups else ("wide", "chain")
+    files = {f for f in sources() if f.endswith(".cu") and not f.startswith(lacking)}
     assert {module.file for module in modules} == files
     formats = [Module.of("matrix.cu", FORMAT=kind.name) for kind in NATIVE_TYPES]
     for module in dict.fromkeys(modules + formats):

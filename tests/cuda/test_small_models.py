@@ -30,9 +30,9 @@ TOKENS = np.random.default_rng(0).integers(0, 512, 400)
     [
         ("qwen2", None, 1, [260, 40, 1, 1], "f16"),
         ("qwen3", Q.Q8_0, 1, [11, 1, 1], "q8_0"),
-        ("deepseek2", Q.Q8_0, 2, [40, 11, 1, 1], "f16"),
+        ("deepseek2", Q.Q8_0, 2, [40, 11, 3, 1, 1], "f16"),
         ("qwen35moe", Q.Q8_0, 4, [40, 11, 1, 1], "f16"),
-        ("gpt-oss", Q.Q8_0, 1, [40, 11, 1, 1], "f16"),
+        ("gpt-oss", Q.Q8_0, 1, [40, 11, 7, 1, 1], "f16"),
     ],
 )
 def test_prefill_and_decode_agree_with_the_reference(

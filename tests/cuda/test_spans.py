@@ -15,6 +15,26 @@ def cells(batch, table, keys):
     return (batch.pages[table + keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS).tolist()
 
 
+def assert_each_key_is_seen_once(batch, decodes, prefills, members, parts, most_rows):
+    rows = len(batch.tokens)
+    seen, pieces = [[] for _ in range(rows)], [[] for _ in range(rows)]
+    for member, count, position, table, begin, end, piece in [*decodes, *prefills]:
+        assert begin % PAGE_TOKENS == 0 and begin < end and count <= most_rows
+        for i, row in enumerate(members[member : member + count]):
+            seen[row] += cells(batch, table, range(begin, min(end, position + i + 1)))
+            pieces[row].append(piece)
+    for first, count, position, _, table, *_ in batch.sequences:
+        for i in range(count):
+            assert sorted(seen[first + i]) == sorted(cells(batch, table, range(position + i + 1)))
+    used = [
+        first + piece % count
+        for (first, count), own in zip(parts, pieces, strict=False)
+        for piece in own
+    ]
+    assert sorted(used) == list(range(parts["count"].sum()))
+    assert all(len(own) == 1 for own in pieces[len(parts) :])
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_spans_cover_every_key_once_and_fit_their_grids(seed):
     rng, sequences = np.random.default_rng(seed), Sequences(LIMITS)
@@ -33,22 +53,22 @@ def test_spans_cover_every_key_once_and_fit_their_grids(seed):
     assert len(prefills) <= whole + cutter.prefill_spans
     most_parts = cutter.decode_spans + len(slots) + len(parts)
     assert parts["count"].sum() <= most_parts + cutter.prefill_spans * cutter.span_rows
-    seen, pieces = [[] for _ in range(rows)], [[] for _ in range(rows)]
-    for member, count, position, table, begin, end, piece in [*decodes, *prefills]:
-        assert begin % PAGE_TOKENS == 0 and begin < end and count <= cutter.span_rows
-        for i, row in enumerate(members[member : member + count]):
-            seen[row] += cells(batch, table, range(begin, min(end, position + i + 1)))
-            pieces[row].append(piece)
-    for first, count, position, _, table, *_ in batch.sequences:
-        for i in range(count):
-            assert sorted(seen[first + i]) == sorted(cells(batch, table, range(position + i + 1)))
-    used = [
-        first + piece % count
-        for (first, count), own in zip(parts, pieces, strict=False)
-        for piece in own
-    ]
-    assert sorted(used) == list(range(parts["count"].sum()))
-    assert all(len(own) == 1 for own in pieces[len(parts) :])
+    assert_each_key_is_seen_once(batch, decodes, prefills, members, parts, cutter.span_rows)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_brief_step_has_decoding_spans_only(seed):
+    rng, sequences = np.random.default_rng(seed), Sequences(LIMITS)
+    counts = [[8], [4], [1, 3, 4], [1, 1, 1, 1, 3], [1] * 8][seed % 5]
+    sequences.batch({10: 9000})
+    for slot in range(len(counts)):
+        sequences.fork(10, slot, int(rng.choice([0, 8500, 8900])))
+    batch = sequences.batch(dict(enumerate(counts)))
+    cutter = SpanCutter(rng.integers(1, 100), brief_rows=rng.choice([1, 3, 16]))
+    spans = cutter.cut(batch, find_shared_starts(batch), cuts_prefill=True, brief=True)
+    assert len(spans.decode_spans) <= cutter.decode_spans + 2 * sum(counts)
+    assert not len(spans.prefill_spans) and len(spans.parts) == sum(counts)
+    assert_each_key_is_seen_once(batch, *spans, cutter.brief_rows)
 
 
 def test_a_shared_start_is_read_once():

@@ -10,6 +10,7 @@ from shardline.kernels.backend import Backend
 from shardline.kernels.batch import Limits
 from shardline.kernels.cpu.dry import DryCpuBackend
 from shardline.kernels.cpu.stack import DryCpuStack
+from shardline.kernels.cuda.chain_launches import mail_bytes
 from shardline.kernels.cuda.dry import RUNTIME_BYTES, DryCudaBackend
 from shardline.kernels.cuda.stack import DryCudaStack
 from shardline.kernels.cuda.target import Target
@@ -39,7 +40,8 @@ class DryGpu:
     runtime_bytes = RUNTIME_BYTES
 
     def __call__(self, limits: Limits, hidden: int) -> Backend:
-        return DryCudaBackend(limits, hidden, self.target)
+        spare = mail_bytes(hidden) if self.target is _LARGEST else 0  # which only an H100 has
+        return DryCudaBackend(limits, hidden, self.target, spare)
 
     def stack(self, limits: StackLimits) -> StackBackend:
         return DryCudaStack(limits)

@@ -28,7 +28,7 @@ from tests.support.kept import digest, kept_folder, making
 
 HERE = Path(__file__).parent
 TARGET = Target(80, 8, PORTABLE_SHARED_BYTES, False)
-HOPPER = Target(90, 8, 227 << 10, True)
+HOPPER = Target(90, 6, 227 << 10, True)
 FLAGS = ["-std=c++17", "-O1", "-mf16c", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
 
 

@@ -6,24 +6,26 @@ chains use in turn. Each chain empties the next one's box, and may still read th
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from shardline.kernels.backend import Router
 from shardline.kernels.cuda.chain import MOST_PHASES, Chain, Layout, Phase
 from shardline.kernels.cuda.launch import Argument, Call, Launch, Module, round_up
 from shardline.kernels.cuda.matrix import TILE_WEIGHTS
-from shardline.kernels.cuda.tensors import NO_FLOATS, SPAN, Floats, Operand, Origin
+from shardline.kernels.cuda.target import Target
+from shardline.kernels.cuda.tensors import NO_FLOATS, SPAN, Floats, Operand, Origin, Vector
 from shardline.kernels.cuda.tuning import Tuning
-
-if TYPE_CHECKING:
-    from shardline.kernels.cuda.device import Device
 
 _THREADS = 32 * 19
 _MOST_MATRICES = 4
 _STATE_BYTES = 256
-_BOXES, _BOX_BYTES = 3, 8 << 20
+_BOXES = 3
 _NO_MATRIX, _NO_ROUTING = (0,) * 4, (NO_FLOATS, (0,) * 6, 0.0, 0)
 _NO_PHASE = (0,) * (25 + len(NO_FLOATS)), (_NO_MATRIX,) * _MOST_MATRICES
+
+
+def mail_bytes(hidden: int) -> int:
+    """A box holds eight rows' experts, if a row's are up to 16 times as wide as the stream."""
+    return _STATE_BYTES + _BOXES * (max(hidden, 2048) << 11)
 
 
 @dataclass
@@ -35,15 +37,14 @@ class _Box:
 
     def take(self, size: int) -> int:
         offset, self.size = self.size, self.size + round_up(size, 256)
-        assert self.size <= _BOX_BYTES
         return self.start + offset
 
 
 class ChainLauncher:
-    def __init__(self, device: "Device", tuning: Tuning, step: int) -> None:
-        self._target, self._tuning, self._step = device.target, tuning, step
-        self._memory = device.allocate(_STATE_BYTES + _BOXES * _BOX_BYTES)
-        self.state = int(self._memory.ptr)  # the address of a `State`
+    def __init__(self, target: Target, tuning: Tuning, mail: Vector, step: int) -> None:
+        """`mail` has `mail_bytes`, and begins with a `State`."""
+        self._target, self._tuning, self.state, self._step = target, tuning, mail.ptr, step
+        self._box_bytes = (mail.size - _STATE_BYTES) // _BOXES
 
     def launches(self, recorded: Sequence[Call | Chain]) -> list[Call]:
         chains = [each for each in recorded if isinstance(each, Chain)]
@@ -61,7 +62,7 @@ class ChainLauncher:
         return calls
 
     def _box(self, chain: Chain, number: int) -> _Box:
-        box = _Box(self.state + _STATE_BYTES + number % _BOXES * _BOX_BYTES)
+        box = _Box(self.state + _STATE_BYTES + number % _BOXES * self._box_bytes)
         read = {value.origin for phase in chain.phases for value in phase.inputs()}
         for phase in chain.phases:
             for result in phase.floats, phase.halves:
@@ -69,6 +70,8 @@ class ChainLauncher:
                     box.shifts[result.origin] = box.take(result.origin.size) - result.pointer
             squares = 4 * chain.rows * round_up(self._target.multiprocessors, 4)
             box.squares.append(box.take(squares) if phase.norm else 0)
+        if box.size > self._box_bytes:
+            raise ValueError("the model's experts are too wide: set SHARDLINE_CUDA_PORTABLE=1")
         return box
 
     def _launch(self, chain: Chain, boxes: list[_Box], next_box: _Box) -> Launch:

@@ -22,8 +22,9 @@ def driver_bytes(size: int) -> int:
 
 
 class DryCudaBackend(CudaBackend):
-    def __init__(self, limits: Limits, hidden: int, target: Target) -> None:
+    def __init__(self, limits: Limits, hidden: int, target: Target, spare: int = 0) -> None:
         super().__init__(limits, hidden, counting_device(target))
+        self._device.allocate(spare)
 
     def prepare(self: CudaBackend, forward: Forward, progress: Callable[[], None]) -> Forward:
         self._allocate_scratch(forward)

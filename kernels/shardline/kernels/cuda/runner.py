@@ -18,7 +18,7 @@ from shardline.kernels.backend import Forward, Norm
 from shardline.kernels.batch import Batch, Limits, Outputs
 from shardline.kernels.caches import CacheSizes, Region
 from shardline.kernels.cuda.attention import Attention
-from shardline.kernels.cuda.chain_launches import ChainLauncher
+from shardline.kernels.cuda.chain_launches import ChainLauncher, mail_bytes
 from shardline.kernels.cuda.deltanet import DeltaNet
 from shardline.kernels.cuda.launch import Call, Launch
 from shardline.kernels.cuda.moves import MOVES, Mover
@@ -28,7 +28,7 @@ from shardline.kernels.cuda.recorder import ROWS, Recorder
 from shardline.kernels.cuda.residual import Residual
 from shardline.kernels.cuda.sampler import Sampler
 from shardline.kernels.cuda.step import Bucket, Frame, StepTables, padded
-from shardline.kernels.cuda.tensors import Arena, Floats
+from shardline.kernels.cuda.tensors import Arena, Floats, Vector
 from shardline.kernels.cuda.tuning import Tuning
 
 if TYPE_CHECKING:
@@ -54,6 +54,9 @@ class Runner:
         self._device, self._tuning = device, tuning or Tuning()
         self.stream = device.stream
         self._last_samples = device.allocate(4 * limits.remembered)
+        chains = self._may_chain and device.target.chains and self._tuning.chains
+        size = mail_bytes(hidden)
+        self._mail = Vector(device.allocate(size), size) if chains else None
         self._set_up(limits, hidden)
 
     def _set_up(self, limits: Limits, hidden: int) -> None:
@@ -62,8 +65,8 @@ class Runner:
         self._limits, self._width = limits, hidden
         self._tables = StepTables(device, 4 * limits.step_tokens * limits.picture_parts * hidden)
         step, chains = self._tables.pointer, None
-        if self._may_chain and device.target.chains and tuning.chains:
-            chains = ChainLauncher(device, tuning, step)
+        if self._mail:
+            chains = ChainLauncher(device.target, tuning, self._mail, step)
         self._recorder = Recorder(device.target, step, tuning, chains)
         self._residual = Residual(self._recorder)
         self._products = Products(self._recorder, tuning)

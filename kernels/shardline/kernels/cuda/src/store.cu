@@ -140,7 +140,7 @@ INLINE void cache(Rows<WIDTH, BITS> rows, int token, const float* head) {
 // blockIdx.x is the row. Warps count through the query heads, then the key heads, then the value
 // heads. When LATENT, a head is [q or k | its turned part], and the turned parts come in `q_turned`
 // and `v`. Without `k`, there are only queries.
-KERNEL __launch_bounds__(32 * WARPS, VALUE_WIDTH > 256 ? 5 : VALUE_WIDTH > 128 ? 8 : 12)
+KERNEL __launch_bounds__(32 * WARPS, VALUE_WIDTH > 256 ? 5 : 8)
     store(u16* queries, Pool pool, Floats q, Floats q_turned, Floats k, Floats v,
           Gains gains, float epsilon, Rope rope, float magnitude, float temperature,
           int heads, const Step* step) {
