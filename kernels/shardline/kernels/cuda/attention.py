@@ -258,12 +258,14 @@ class Attention:
         keys = 32 if shape.key_width <= 64 else 16
         row_warps = min(ceil_div(rows, 16), _most_row_warps(shape))
         target, tiling = self._recorder.target, _Tiling(row_warps, 1, value_warps, keys, 0)
+        # Blocks of `merge` that found no room would pile up where it first comes free.
+        merging = 8 * _MERGE_WARP_BYTES + _BLOCK_BYTES if target.hopper else 0
         for stages in range(self._tuning.decode_most_stages, 1, -1):
             tiling = replace(tiling, stages=stages)
             # Blocks that fill a multiprocessor's shared memory also spread evenly over the device.
             needed = self._resident(shape) * (tiling.shared_bytes(shape) + _BLOCK_BYTES)
             if (
-                needed + self._tuning.merge_room_kilobytes * 1024 <= target.shared_bytes
+                needed + merging <= target.shared_bytes
                 or stages <= _DECODE_STAGES - shape.latent
             ):
                 yield tiling

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 class Tuning:
     # Products of up to 8 tokens
     direct_ahead: int = 1
-    # The same as chains
-    chains: int = 1
-    chain_kilobytes: int = 204
+    # The same on sm_90
+    chains: bool = True
+    chain_kilobytes: int = 204  # of shared memory, which leaves some for the kernels beside it
     chain_flight_kilobytes: int = 32
     # Products of more
     staged_most_tokens: int = 64
@@ -26,7 +26,6 @@ class Tuning:
     crossover_rows: int | None = None  # through one, past which it is streamed; None measures it
     # Attention
     decode_blocks_per_multiprocessor: int = 4
-    merge_room_kilobytes: int = 0
     decode_most_stages: int = 8
     prefill_row_warps: int = 4
     prefill_row_tiles: int = 2

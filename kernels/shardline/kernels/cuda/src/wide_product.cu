@@ -174,7 +174,7 @@ KERNEL __launch_bounds__(THREADS, 1)
   let_next_kernel_start();
   if (threadIdx.x == 0) shared.ring.init(GROUP + SLOTS);
   __syncthreads();
-  if (!ROUTED && AHEAD && consumer_warp() >= 0)
+  if (!ROUTED && consumer_warp() >= 0)
     for_own_items<true>(args, segments, shape, [&](const Item& item) { fetch_ahead(args, segments, item); });
   wait_for_inputs();
   Cursor<STAGES> at;
