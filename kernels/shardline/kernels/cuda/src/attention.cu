@@ -176,8 +176,11 @@ KERNEL __launch_bounds__(THREADS) attend(Result result, Partials partials, const
     int row = piece_row(i), column = (i * THREADS + threadIdx.x) % (KEY_WIDTH / 8) * 8;
     if (PIECES % THREADS && row >= ROWS) break;
     bool valid = row < block.rows();
-    i64 from = SEVERAL ? query_rows[i] : DECODE ? query_rows[0] + valid * row : block.query_row(row);
-    copy16(own_queries + row * KEY_STRIDE + column, queries + from * KEY_WIDTH + column, valid ? 16 : 0);
+    i64 from = SEVERAL  ? query_rows[i]
+               : DECODE ? query_rows[0] + valid * row
+                        : block.query_row(row);
+    copy16(own_queries + row * KEY_STRIDE + column, queries + from * KEY_WIDTH + column,
+           valid ? 16 : 0);
   }
   commit_copies();
 #pragma unroll 1

@@ -3,8 +3,8 @@
 //
 // Memory idles at the end of every kernel. Here one warp has the copy engine fill a ring with the
 // block's weights, far into the next phases, since only experts depend on any result. Sixteen warps
-// multiply them faster than memory brings them, and so catch up after each wait. The last warp
-// writes results.
+// multiply them faster than memory brings them, and so catch up after each wait. The last one or
+// two write results.
 #include "chain_results.cuh"
 #include "chain_weights.cuh"
 
@@ -31,14 +31,15 @@ INLINE void route_rows(Shared& shared) {
   Chosen& chosen = shared.chosen;
   if (int row = uniform_warp_id(); row < (int)shared.chain.rows) {
     bool made = lane_id() < (int)routing.router.used && row < (int)routing.step->num_rows;
-    Choice choice = choose(routing.router, logits.bias, routing.scale, [&](float (&scores)[PER_LANE]) {
+    auto add_logits = [&](float (&scores)[PER_LANE]) {
       float own[PER_LANE];
       UNROLL for (int i = 0; i < PER_LANE; i++)
         own[i] = missing_if(true);
       receive(own, [&](int i) { return logits.data + row * logits.stride + own_expert(i); });
       UNROLL for (int i = 0; i < PER_LANE; i++)
         scores[i] += own[i];
-    }, [&](int expert) {
+    };
+    Choice choice = choose(routing.router, logits.bias, routing.scale, add_logits, [&](int expert) {
       if (made) atomicOr(chosen.takers + expert, 1u << row);
       signal(ROWS_ROUTED, 32 * FIRST_WRITER);
     });
@@ -62,7 +63,8 @@ INLINE void read_slab(uint4 (&x)[4], const uint4* from, bool wanted, bool is_mai
   // others have theirs by then, or nearly.
 #pragma unroll 1
   for (int turn = 0; waiting && turn < 2; turn++) {
-    if (turn || lane_id() / 4 == (__ffs(waiting) - 1) / 4) receive(x, [&](int i) { return from + 4 * i; });
+    if (turn || lane_id() / 4 == (__ffs(waiting) - 1) / 4)
+      receive(x, [&](int i) { return from + 4 * i; });
     __syncwarp();
   }
 }
@@ -120,11 +122,13 @@ KERNEL __launch_bounds__(768, 1) chain(const __grid_constant__ Chain arguments) 
   let_next_kernel_start();
   int count = arguments.count, warp = uniform_warp_id();
   int words = (sizeof(Chain) - (MOST_PHASES - count) * sizeof(Phase)) / 8;
-  if (threadIdx.x < words) ((i64*)&shared.chain)[threadIdx.x] = ((const i64*)&arguments)[threadIdx.x];
+  if (threadIdx.x < words)
+    ((i64*)&shared.chain)[threadIdx.x] = ((const i64*)&arguments)[threadIdx.x];
   for (int i = threadIdx.x; EXPERTS > 1 && i < sizeof(Chosen) / 4; i += THREADS)
     ((u32*)&shared.chosen)[i] = 0;
   if (warp == WARPS + 1) {
-    if (lane_id() < SLOTS) shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(WARPS);
+    if (lane_id() < SLOTS)
+      shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(WARPS);
     if (lane_id() == 0) shared.summed.init(WARPS), shared.taken.init(writers(arguments));
     publish_shared();
   }
@@ -134,20 +138,24 @@ KERNEL __launch_bounds__(768, 1) chain(const __grid_constant__ Chain arguments) 
   if (warp < WARPS) {
     u32 chunk = 0, items = 0;
 #pragma unroll 1
-    for (; phase < end; phase++) multiply(shared, *phase, chunk, items);
+    for (; phase < end; phase++)
+      multiply(shared, *phase, chunk, items);
     wait_for_inputs();
     int pieces = shared.chain.next_mail_bytes / 16;
-    for (int i = 32 * (warp * BLOCKS + blockIdx.x) + lane_id(); i < pieces; i += 32 * WARPS * BLOCKS)
+    for (int i = 32 * (warp * BLOCKS + blockIdx.x) + lane_id(); i < pieces;
+         i += 32 * WARPS * BLOCKS)
       shared.chain.next_mail[i] = make_uint4(NO_MAIL, NO_MAIL, NO_MAIL, NO_MAIL);
   } else if (warp == WARPS) {
     Loader loader(shared);
 #pragma unroll 1
-    for (; phase < end; phase++) loader.run(*phase);
+    for (; phase < end; phase++)
+      loader.run(*phase);
   } else if (warp < FIRST_WRITER + writers(shared.chain)) {
     wait_for_inputs();
     Writer writer(shared);
 #pragma unroll 1
-    for (; phase < end; phase++) writer.run(*phase);
+    for (; phase < end; phase++)
+      writer.run(*phase);
     writer.end();
   }
 }

@@ -37,11 +37,12 @@ struct Phase {
   Floats gate;
   float* floats;
   i64 floats_stride, adds;
-  // The first `halves_width` results, of which each `halves_head`, unless 0, starts `halves_step` on.
+  // The first `halves_width` results. Unless it is 0, each `halves_head` of them take a step.
   u16* halves;
   i64 halves_stride, halves_width, halves_head, halves_step;
   __align__(8) float halves_scale;
-  // For their norm. Their mean square is not known yet, so one that `adds` goes by its last norm's.
+  // For their norm. Their mean square is not known yet, so one that `adds` goes by its last
+  // norm's.
   const float* gain;
   float* squares;  // mail: [row][block]
   __align__(8) float epsilon;

@@ -29,7 +29,8 @@ class Writer {
     const uint4* own = (const uint4*)unfinished->squares + row * SQUARE_FOURS + pair;
     UNROLL for (int i = 0; 8 * i < SQUARE_FOURS; i++)
       parts[i] = make_uint4(has_row && 8 * i + pair < SQUARE_FOURS ? NO_MAIL : 0, 0, 0, 0);
-    float epsilon = unfinished->epsilon, share = __fdividef(1.f, (int)unfinished->halves_width), sum = 0;
+    float share = __fdividef(1.f, (int)unfinished->halves_width);
+    float epsilon = unfinished->epsilon, sum = 0;
     bool of_stream = (int)unfinished->adds;
     correction = __fdividef(NORM_HEADROOM, of_stream ? unit : 1), unfinished = nullptr;
     receive(parts, [&](int i) { return own + 8 * i; });
@@ -109,7 +110,8 @@ class Writer {
         tile.column = (gated ? 8 * first : 16 * (first + t * share.apart)) + 2 * pair;
         tile.halves_column = t < count && has_row && tile.column < halves_width ? tile.column : -1;
         if (head && !(t && gated)) {
-          u32 number = tile.column / head, column = tile.column - number * head, step = p.halves_step;
+          u32 number = tile.column / head, column = tile.column - number * head;
+          u32 step = p.halves_step;
           if (tile.halves_column >= 0) tile.halves_column = number * step + column;
           if (has_layout(p, EACH_EXPERT)) {
             int expert = chosen.experts[number];

@@ -23,7 +23,8 @@ class Loader {
         row_tile = shared.chosen.experts[row_tile / each] * each + row_tile % each;
     } else {
 #pragma unroll 1
-      for (; tile >= (u32)matrix->end_tile; matrix++) row_tile = tile - (u32)matrix->end_tile;
+      for (; tile >= (u32)matrix->end_tile; matrix++)
+        row_tile = tile - (u32)matrix->end_tile;
     }
     u32 format = matrix->format, tile_bytes = tile_bytes_of<FORMATS>(format);
     return {matrix->tiles + (i64)row_tile * (share.length * tile_bytes), tile_bytes, format};
@@ -83,7 +84,8 @@ class Loader {
 
  public:
   INLINE Loader(Shared& shared) : shared(shared) {
-    if (const float* bias = shared.chain.routing.router.bias) prefetch<4 * EXPERTS>((const u8*)bias);
+    if (const float* bias = shared.chain.routing.router.bias)
+      prefetch<4 * EXPERTS>((const u8*)bias);
   }
 
   INLINE void run(const Phase& p) {
@@ -101,9 +103,11 @@ class Loader {
         if (p.gain && column < (int)p.halves_width) prefetch<64>((const u8*)(p.gain + column));
 #pragma unroll 1
       for (u32 done = 0; done < length; done += CHUNK_TILES) {
-        u32 tiles = min(length - done, (u32)CHUNK_TILES), own_tile = done, run = lane_id() ? 0 : tiles;
+        u32 tiles = min(length - done, (u32)CHUNK_TILES), own_tile = done,
+            run = lane_id() ? 0 : tiles;
         if (all_experts && lane_id() < tiles) {
-          u32 listed = (done + lane_id()) / share.length, along = done + lane_id() - listed * share.length;
+          u32 listed = (done + lane_id()) / share.length,
+              along = done + lane_id() - listed * share.length;
           own_tile = shared.chosen.experts[listed] * (u32)p.row_tiles * share.length + along;
           run = lane_id() && along ? 0 : min(tiles - lane_id(), share.length - along);
         }

@@ -67,11 +67,6 @@ INLINE uint4 load_latest(const uint4* p) {
                : "memory");
   return r;
 }
-INLINE float2 load_latest(const float2* p) {
-  float2 r;
-  asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];" : "=f"(r.x), "=f"(r.y) : "l"(p) : "memory");
-  return r;
-}
 INLINE float load_latest(const float* p) {
   float r;
   asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(r) : "l"(p) : "memory");
@@ -81,7 +76,8 @@ INLINE void send(u32* p, u32 v) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
 }
 INLINE void send(float2* p, float2 v) {
-  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(p), "f"(v.x), "f"(v.y) : "memory");
+  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(p), "f"(v.x), "f"(v.y)
+               : "memory");
 }
 
 // Between two looks at such a word. The trip to L2 is long enough.

@@ -22,7 +22,8 @@ INLINE float4 sum_of_halves(const Floats& parts, int row, int column) {
 template <int AT_ONCE>
 INLINE float4 add(float4 x, const Addend& addend, int row, int column) {
   if (!addend.value.data) return x;
-  if (addend.halves_scale) return x + sum_of_halves(addend.value, row, column) * addend.halves_scale;
+  if (addend.halves_scale)
+    return x + sum_of_halves(addend.value, row, column) * addend.halves_scale;
   float4 value = addend.value.four_at<AT_ONCE>(row, column);
   return x + (addend.gate.data ? value * sigmoid(addend.gate.at(row, 0)) : value);
 }

@@ -175,7 +175,8 @@ KERNEL __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) shared.ring.init(GROUP + SLOTS);
   __syncthreads();
   if (!ROUTED && consumer_warp() >= 0)
-    for_own_items<true>(args, segments, shape, [&](const Item& item) { fetch_ahead(args, segments, item); });
+    for_own_items<true>(args, segments, shape,
+                        [&](const Item& item) { fetch_ahead(args, segments, item); });
   wait_for_inputs();
   Cursor<STAGES> at;
   if (consumer_warp() < 0) {
