@@ -65,6 +65,15 @@ def test_every_query_of_a_dashboard_returns_data(prometheus, name):
         assert prometheus.values(re.fullmatch(r"label_values\((.+), \w+\)", variable["query"])[1])
 
 
+@pytest.mark.parametrize("name", ["service", "pipeline"])
+def test_no_panel_covers_another(name):
+    places = [panel["gridPos"] for panel in DASHBOARDS[name]["panels"]]
+    cells = [
+        (at["x"] + x, at["y"] + y) for at in places for x in range(at["w"]) for y in range(at["h"])
+    ]
+    assert len(cells) == len(set(cells))
+
+
 def test_the_alerts_watch_series_that_exist_and_are_quiet(prometheus):
     [group] = prometheus.get("/rules").json()["data"]["groups"]
     assert [rule["name"] for rule in group["rules"]] == [rule["alert"] for rule in RULES]
