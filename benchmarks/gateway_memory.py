@@ -15,10 +15,17 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from gguf import TokenType
+from PIL import ExifTags, Image
 
+from shardline.gateway.pictures.geometry import Proportional
 from tests.api.fuzz_inputs import deep_schema
 from tests.api.harness import peak_memory, post_head, write_chat_model
+from tests.pictures.drawings import noise, part, saved, user
+from tests.support import synth_gguf
+from tests.support.models import write_model
 from tests.support.server import Server
+from tests.support.stacks import write_tower
 from tests.support.templates import MAY_THINK
 
 LONG = (16 << 20) - 1000  # characters that fit a body
@@ -67,6 +74,41 @@ def kinds() -> dict[str, tuple[bytes, int, bool]]:
             True,
         ),
     }
+
+
+def picture_kinds() -> dict[str, list[tuple[bytes, int, bool]]]:
+    """A damaged picture follows each, so that it is decoded and kept, and the tower stays idle."""
+    damaged = part(saved(noise(64, 64))[:-999])
+
+    def chats(count: int, mode: str, side: int, kind: str, **options: object) -> list[bytes]:
+        files = (saved(Image.new(mode, (side, side), i), kind, **options) for i in range(count))
+        return [post("/v1/chat/completions", messages=[user(part(x), damaged)]) for x in files]
+
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    loads = {
+        "24 PNGs of 4 megapixels": chats(24, "RGBA", 2048, "PNG"),
+        "2 PNGs of 64 megapixels, transparent and turned": chats(
+            2, "RGBA", 8192, "PNG", exif=turned
+        ),
+        "2 such progressive JPEGs in CMYK": chats(
+            2, "CMYK", 8192, "JPEG", progressive=True, exif=turned
+        ),
+        "2 such WebPs": chats(
+            2, "RGBA", 8192, "WEBP", lossless=True, exact=True, method=0, exif=turned
+        ),
+    }
+    return {name: [(request, 1, True) for request in each] for name, each in loads.items()}
+
+
+def write_seeing_model(folder: Path) -> list[object]:
+    """Returns its flags. Its pictures have the sizes of Qwen3-VL's."""
+    words = synth_gguf.vocabulary(512) | {"qwen3vl.context_length": 8192}
+    words["tokenizer.ggml.tokens"][-4:-2] = Proportional.frame
+    words["tokenizer.ggml.token_type"][-4:-2] = [int(TokenType.CONTROL)] * 2
+    model = write_model(folder / "seeing.gguf", "qwen3vl", layers=2, metadata=words)
+    tower = write_tower(folder / "mmproj.gguf", "qwen35", patch=16, output=256)
+    return ["-m", model, "--mmproj", tower]
 
 
 async def send(port: int, request: bytes, reads: bool) -> str:
@@ -129,6 +171,9 @@ def main() -> None:
             for name, load in loads.items():
                 asyncio.run(measure(server, name, [load]))
             asyncio.run(measure(server, "All at once", list(loads.values())))
+        with Server(*write_seeing_model(Path(folder)), "-dev", "none", echo=False) as server:
+            for name, requests in picture_kinds().items():
+                asyncio.run(measure(server, name, requests))
 
 
 if __name__ == "__main__":
