@@ -21,6 +21,7 @@ from shardline.model.checkpoint import Checkpoint
 from shardline.model.errors import ModelError
 from tests.api.harness import scripted_gateway
 from tests.hub.conftest import hub  # noqa: F401
+from tests.pictures.drawings import noise, part, user
 from tests.support import synth_gguf
 from tests.support.hub_encoders import POSITIONS, encoder_repository
 from tests.support.models import write_model
@@ -86,13 +87,22 @@ def test_without_pooling_each_token_has_its_vector(encoder, monkeypatch):
 def test_an_input_that_is_too_long_is_named_with_both_sizes(encoder):
     embedder, ranker = encoder(), encoder(labels=1)
     embedder.post("/v1/embeddings", input="a " * (POSITIONS - 2))
-    for error, field in (
+    for error, item in (
         (embedder.refusal("/v1/embeddings", input=["a", "a " * (POSITIONS - 1)]), "input[1]"),
         (ranker.refusal("/rerank", query="a", texts=["", "", "a " * (POSITIONS - 3)]), "texts[2]"),
     ):
-        assert (error["param"], error["n_prompt_tokens"]) == (field, POSITIONS + 1)
+        assert (error["param"], error["n_prompt_tokens"]) == (item[:-3], POSITIONS + 1)
+        assert f"shorten {item}" in error["message"]
         assert f"({POSITIONS + 1} tokens)" in error["message"] and "-c" not in error["message"]
         assert f"({POSITIONS} tokens)" in error["message"]
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/embedding"])
+def test_a_decoder_s_overflow_keeps_its_param_and_names_the_input(path, tmp_path):
+    with scripted_gateway(write_model(tmp_path / "m.gguf", layers=1)) as gateway:
+        error = gateway.refusal(path, input=[[5], [5] * 4097])
+    assert error["param"] == "input" and "shorten input[1]" in error["message"]
+    assert error["message"].startswith("input: the request (4097 tokens) exceeds the available")
 
 
 def test_an_encoder_says_what_it_is_for(encoder):
@@ -100,6 +110,7 @@ def test_an_encoder_says_what_it_is_for(encoder):
     for path, body in (
         *(("/v1/chat/completions", CHAT), ("/v1/messages", CHAT)),
         *(("/v1/responses", {"input": "a"}), ("/completion", {"prompt": "a"})),
+        ("/v1/chat/completions", {"messages": [user(part(noise(8, 8)))]}),
         ("/infill", {"input_prefix": "a", "input_suffix": "b"}),
     ):
         assert "is for embeddings" in embedder.refusal(path, **body)["message"]
@@ -164,6 +175,19 @@ def test_a_judge_without_its_head_scores_as_with_it(tmp_path):
         yes, no = np.exp(head.astype(float) @ state)
         scores = [judge.score(state) for judge in judges]
         assert scores == pytest.approx([yes / (yes + no), no / (yes + no)], abs=1e-5)
+
+
+def test_a_decoder_s_head_never_keeps_it_from_serving(tmp_path, caplog):
+    """One with a single row, as reward models have."""
+    head, last = np.ones((1, 256), np.float32), {"qwen3.pooling_type": 3}
+    path = write_judge(tmp_path / "m.gguf", head=head, **last)
+    with scripted_gateway(path) as gateway:
+        gateway.post("/v1/embeddings", input="a")
+        assert gateway.fleet.requests[0].pooling == "last"
+        assert gateway.http.post("/rerank", json={"query": "a", "texts": ["b"]}).status_code == 501
+    assert "will not rerank" in caplog.text
+    with pytest.raises(ModelError, match=r"cls\.output\.weight"):
+        judge_of(path)
 
 
 def test_a_judge_s_template_takes_texts_as_they_are(tmp_path):

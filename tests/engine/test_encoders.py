@@ -82,8 +82,8 @@ def test_steps_take_whole_inputs_in_order_and_a_suspect_alone(file):
 
 
 def test_a_file_tells_what_it_is_for(file, tmp_path):
-    assert read_purpose(file) == Purpose(True, 512, 320, "mean", True)
+    assert read_purpose(file) == Purpose(True, 512, "mean", True)
     headless = write_bert(tmp_path / "a", labels=0, metadata={"bert.pooling_type": None})
-    assert read_purpose(Checkpoint.open(headless)) == Purpose(True, 512, 320, None, False)
+    assert read_purpose(Checkpoint.open(headless)) == Purpose(True, 512, None, False)
     decoder = write_model(tmp_path / "b", "qwen3", layers=1, metadata={"qwen3.pooling_type": 3})
-    assert read_purpose(Checkpoint.open(decoder)) == Purpose(False, 512, 4096, "last", False)
+    assert read_purpose(Checkpoint.open(decoder)) == Purpose(False, 512, "last", False)

@@ -17,7 +17,6 @@ POOLINGS: tuple[Pooling, ...] = get_args(Pooling)  # by GGUF's numbers
 class Purpose:
     encoder: bool  # whether it only turns whole inputs into vectors or scores
     vocab: int
-    longest_input: int
     pooling: Pooling | None  # if the file names one
     ranks: bool  # whether the file has a head that scores an input
 
@@ -27,9 +26,9 @@ def read_purpose(checkpoint: Checkpoint) -> Purpose:
     if is_encoder(checkpoint):
         bert = read_bert_config(checkpoint)
         own = None if bert.pooling is None else POOLINGS[bert.pooling]
-        return Purpose(True, bert.vocab, bert.context, own, bert.labels > 0)
+        return Purpose(True, bert.vocab, own, bert.labels > 0)
     config = read_config(checkpoint)
     number = Keys(checkpoint, config.architecture).size("pooling_type", -1, least=-1, most=1 << 32)
     own = POOLINGS[number] if number in range(len(POOLINGS)) else None
     ranks = f"{CLASSIFIER}.weight" in checkpoint.tensors
-    return Purpose(False, config.vocab, config.context, own, ranks)
+    return Purpose(False, config.vocab, own, ranks)

@@ -33,7 +33,8 @@ def overflow_words(error: PromptTooLong) -> str:
 
 
 def openai_overflow(error: PromptTooLong) -> PromptTooLong:
-    return PromptTooLong(error.field, error.num_tokens, error.context, overflow_words(error))
+    words = overflow_words(error)
+    return PromptTooLong(error.field, error.num_tokens, error.context, words, error.item)
 
 
 class NamedSchema(msgspec.Struct):

@@ -185,8 +185,8 @@ class Preparer:
         encoded = []
         for number, prompt in enumerate(prompts):
             encoded.append(self._encode(prompt, job, pictured, check))
-            field = f"{job.prompt_field}[{number}]" if job.embed and num_choices > 1 else None
-            self._check_length(len(encoded[-1].tokens), job, field or job.prompt_field, context)
+            item = f"{job.prompt_field}[{number}]" if job.embed and num_choices > 1 else "it"
+            self._check_length(len(encoded[-1].tokens), job, item, context)
         if pooling == "none":
             _check_vectors(job, 4 * self._uses.width * sum(len(each.tokens) for each in encoded))
 
@@ -261,15 +261,15 @@ class Preparer:
             raise RequestError(error.field, f"{error.problem}; {_FOREIGN_TOKENS}") from error
         return _Encoded(tokens if text is None else self._tokenizer.add_special(tokens, job.embed))
 
-    def _check_length(self, length: int, job: Job, field: str, context: int) -> None:
+    def _check_length(self, length: int, job: Job, item: str, context: int) -> None:
         if not length:
             raise RequestError(job.prompt_field, "must not be empty")
         if length + (job.max_tokens != 0) <= context:
             return
         if not self._uses.is_encoder:
-            raise PromptTooLong(field, length, context)
+            raise PromptTooLong(job.prompt_field, length, context, item=item)
         what = "the input" if job.query is None else "the document with the query"
-        raise InputTooLong(field, length, context, what)
+        raise InputTooLong(job.prompt_field, length, context, what, item)
 
     def _markup(self, job: Job, chat: Chat, prompt: Prompt) -> Markup:
         may_call = chat.tools and chat.tool_choice.mode != "none"

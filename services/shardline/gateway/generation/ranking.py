@@ -10,8 +10,9 @@ from shardline.engine.request import Pooling
 from shardline.gateway.text.checks import Check
 from shardline.gateway.text.tokenizer import Ids, Tokenizer
 from shardline.model.checkpoint import Checkpoint
+from shardline.model.encoder.config import CLASSIFIER, read_bert_config
 
-_HEAD = "cls.output.weight"
+_HEAD = f"{CLASSIFIER}.weight"
 _TEMPLATE = "tokenizer.chat_template.rerank"
 # What Qwen3-Reranker was trained on. The files that lack its head lack this too.
 _QWEN3_TEMPLATE = (
@@ -33,12 +34,11 @@ class CrossEncoder:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         # Without the layer before the last, all scores are near zero and in another order.
-        for name in (_HEAD, "cls.weight"):
-            if name not in checkpoint.tensors:
-                raise checkpoint.error(
-                    f"it cannot rerank, since the tensor {name} is missing. If it is a "
-                    "cross-encoder, its converter dropped that: give -hf the original repository"
-                )
+        if name := read_bert_config(checkpoint).missing_head:
+            raise checkpoint.error(
+                f"it cannot rerank, since the tensor {name} is missing. If it is a "
+                "cross-encoder, its converter dropped that: give -hf the original repository"
+            )
 
     def prompt(self, query: str, document: str, check: Check) -> tuple[Ids, bytes]:
         """Its tokens, and their types."""

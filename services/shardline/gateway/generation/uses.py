@@ -1,5 +1,7 @@
 """What a model is for: replies, embeddings or scores. Other requests are told so."""
 
+import logging
+
 from shardline.engine.request import Pooling
 from shardline.gateway.generation.errors import NotSupported
 from shardline.gateway.generation.job import Job
@@ -8,7 +10,10 @@ from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.tokenizer import Tokenizer
 from shardline.model.checkpoint import Checkpoint
+from shardline.model.errors import ModelError
 from shardline.model.purpose import read_purpose
+
+log = logging.getLogger(__name__)
 
 
 class Uses:
@@ -20,27 +25,37 @@ class Uses:
         self.is_encoder = purpose.encoder
         self.norm = settings.embd_normalize
         pooling = settings.pooling or ("rank" if purpose.ranks else purpose.pooling) or "mean"
+        self.embedding_pooling: Pooling = pooling
         self.ranker: Ranker | None = None
-        if pooling == "rank" and purpose.encoder:
-            self.ranker = CrossEncoder(checkpoint, tokenizer)
-        elif pooling == "rank":
-            self.ranker = Judge(checkpoint, tokenizer, self.width)
+        if purpose.encoder:
+            self.ranker = CrossEncoder(checkpoint, tokenizer) if pooling == "rank" else None
+            return
         # A decoder embeds in any case, and by its file's pooling only where that is the last token.
-        is_chosen = purpose.encoder or settings.pooling not in (None, "rank") or pooling == "last"
-        self.embedding_pooling: Pooling = pooling if is_chosen else "mean"
+        if settings.pooling in (None, "rank"):
+            self.embedding_pooling = "last" if purpose.pooling == "last" else "mean"
+        try:
+            self.ranker = Judge(checkpoint, tokenizer, self.width) if pooling == "rank" else None
+        except ModelError as error:
+            if settings.pooling:
+                raise
+            log.warning("The model will not rerank: %s", error)
+
+    def misuse(self) -> RequestError:
+        """What an encoder says to a request that it is not for."""
+        if self.ranker:
+            use = "reranking, and writes no text and gives no embeddings; send it to /v1/rerank"
+        else:
+            use = "embeddings, and writes no text; send it to /v1/embeddings"
+        return RequestError("model", f"this model is for {use}")
 
     def pooling(self, job: Job) -> Pooling | None:
-        """Raises unless the model can do the job."""
+        """Raises unless the model can do the job. An encoder is never given one for text."""
         if job.query is not None:
             if self.ranker is None:
                 raise NotSupported("This server does not rerank; start a reranker with --rerank")
             return self.ranker.pooling
         if self.is_encoder and self.ranker:
-            problem = "writes no text and gives no embeddings; send it to /v1/rerank"
-            raise RequestError("model", f"this model is for reranking, and {problem}")
-        if self.is_encoder and not job.embed:
-            problem = "this model is for embeddings, and writes no text; send it to /v1/embeddings"
-            raise RequestError("model", problem)
+            raise self.misuse()
         if job.embed and job.wants_one_vector and self.embedding_pooling == "none":
             raise RequestError(
                 "model",

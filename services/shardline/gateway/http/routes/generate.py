@@ -69,7 +69,7 @@ def add_generating_routes(routes: Routes, desk: Desk) -> None:
     query = AUTOLOAD_QUERY if desk.catalog.library else None
     for table, events in ((_STREAMING, EVENT_STREAM), (_EMBEDDING, None)):
         for paths, summary, takes, gives in table:
-            endpoint = _endpoint(desk, takes)
+            endpoint = _endpoint(desk, takes, writes_text=table is _STREAMING)
             routes.add(
                 paths, endpoint, summary, takes=takes, gives=gives, or_text=events, query=query
             )
@@ -77,11 +77,13 @@ def add_generating_routes(routes: Routes, desk: Desk) -> None:
     desk.metrics.declare(desk.generating_routes)
 
 
-def _endpoint(desk: Desk, kind: type[Body]) -> Endpoint:
+def _endpoint(desk: Desk, kind: type[Body], writes_text: bool) -> Endpoint:
     async def generate(request: Request) -> Response:
         exchange: Exchange = request.state.exchange
         raw = await read_body(request, exchange.claim)
         service = await desk.running(request, await desk.named(request, raw))
+        if writes_text and service.uses.is_encoder:  # before any advice on the body's fields
+            raise service.uses.misuse()
         origin = Origin(exchange.id, service.model_name, service.text.tokenizer, service.uses)
         try:
             body, prepared = await _prepare(desk, service, request, raw, kind)
