@@ -1,5 +1,8 @@
 """`-hf` brings a model's projector: from a repository of GGUF files, or converted."""
 
+import shutil
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from huggingface_hub import constants
@@ -46,6 +49,30 @@ def test_it_comes_only_when_wanted_and_then_needs_no_hub(hub):
     hub.stop()
     assert fetch_files("user/m") == fetch_files("user/m", offline=True) == files
     assert fetch_files("user/m", offline=True, projector=False).projector is None
+
+
+@pytest.mark.parametrize("failure", ["refused", "full disk"])
+def test_the_model_comes_though_its_projector_does_not(hub, failure, monkeypatch, caplog):
+    hub.repositories["user/m"] = FILES
+    with monkeypatch.context() as patch:
+        if failure == "refused":
+            patch.setitem(hub.refusals, "mmproj-m-f16.gguf", 403)
+        else:  # with room for the model's five bytes
+            patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=5))
+        files = fetch_files("user/m")
+    assert (files.model.read_bytes(), files.projector) == (b"model", None)
+    assert "will take no pictures, for lack of mmproj-m-f16.gguf" in caplog.text
+    assert fetch_files("user/m").projector.read_bytes() == b"projector"
+
+
+def test_a_draft_model_is_fetched_and_its_projector_is_not(hub, run, model):
+    hub.repositories["user/m"] = {"m-Q4_K_M.gguf": model}
+    hub.repositories["user/draft"] = FILES | {"m-Q8_0.gguf": model}
+    line = "plan -hf user/m -hfd user/draft:Q8_0"
+    assert "m-Q8_0.gguf drafts for the model" in run(line)
+    assert hub.downloads == ["m-Q4_K_M.gguf", "m-Q8_0.gguf"]
+    hub.stop()
+    assert "m-Q8_0.gguf drafts for the model" in run(f"{line} --offline")
 
 
 def test_it_is_never_taken_for_the_model(hub):

@@ -10,8 +10,7 @@ import pytest
 from shardline.gateway.generation import darkroom
 from shardline.gateway.pictures import decoding
 from shardline.gateway.pictures.geometry import Proportional, Stretched, Tiled
-from shardline.model.errors import ModelError
-from tests.api.harness import scripted_gateway, write_chat_model
+from tests.api.harness import scripted_gateway
 from tests.pictures.drawings import data_url, encoded, noise, part, saved, text, user
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -257,12 +256,3 @@ def test_the_server_says_whether_it_takes_pictures(gateway, seeing_model):
         bodies = {path: conversation(path, [WIDE]) for path in COUNTS}
         for path, body in (bodies | {"/completion": {"prompt": marked}}).items():
             assert "--mmproj" in blind.refusal(path, **body)["message"]
-
-
-def test_a_vocabulary_without_the_projector_s_tokens_is_refused(tmp_path):
-    model = write_chat_model(tmp_path / "m.gguf", "chatml")
-    with (
-        pytest.raises(ModelError, match="lacks <start_of_image>"),
-        scripted_gateway(model, geometry=Stretched(56, 2)),
-    ):
-        pass

@@ -19,7 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}  # name: {file: bytes}
         self.token = None
         self.commit = "c" * 40
-        self.refusals = {}  # verb: status
+        self.refusals = {}  # verb or file name: status
         self.stall_after = None  # bytes of a file, until `released` is set
         self.released = threading.Event()
         self.starts = []  # of each download
@@ -49,7 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(self.path.partition("?")[0])
         hub.requests.append((self.command, path))
-        if status := hub.refusals.get(self.command):
+        if status := hub.refusals.get(self.command) or hub.refusals.get(path.rpartition("/")[2]):
             return self.reply(status, b"", {})
         route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
         files = hub.repositories.get(route[1]) if route else None

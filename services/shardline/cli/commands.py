@@ -23,7 +23,6 @@ from shardline.fleet.settings import FleetSettings
 from shardline.gateway.generation.uses import Uses
 from shardline.gateway.models.listing import Launch, Library, Listing
 from shardline.gateway.pictures.geometry import Geometry
-from shardline.gateway.pictures.sight import Sight
 from shardline.gateway.settings import ApiSettings
 from shardline.gateway.text.model import TextModel
 from shardline.hub.files import ModelFiles
@@ -70,8 +69,9 @@ class _Launch:
             log.info("--context-shift has no effect with this model, as in llama-server.")
         costs = model_costs(checkpoint, config, placement.kv_type)
         speculation, costs = with_speculation(options, checkpoint, costs)
-        projector, geometry = choose_projector(options, files.projector, config)
-        planner = Planner(replace(placement, speculation=speculation, projector=projector), costs)
+        projector, geometry = choose_projector(options, files.projector, checkpoint, config)
+        placement = replace(placement, projector=projector, needs_projector="mmproj" in options)
+        planner = Planner(replace(placement, speculation=speculation), costs)
         api = api_settings(with_file_defaults(options, checkpoint), config.vocab)
         return cls(checkpoint, planner, fleet, api, _wants_gpus(options), geometry)
 
@@ -126,9 +126,7 @@ def plan(options: Options) -> int:
         return _list_devices(options)
     launch = _Launch.of(options)
     tokenizer = TextModel.load(launch.checkpoint, launch.api.chat_template).tokenizer
-    Uses(launch.api, launch.checkpoint, tokenizer)  # These refuse what the server would.
-    if launch.geometry:
-        Sight(launch.api.pictures, launch.geometry, tokenizer)
+    Uses(launch.api, launch.checkpoint, tokenizer)  # which refuses what the server would
     if "free" in options:
         if isinstance(launch.planner, EncoderPlanner):
             raise UsageError("--free shows how a model is split, and an encoder never is.")
@@ -151,7 +149,7 @@ def inspect(options: Options) -> int:
         else:
             config = read_config(checkpoint)
             more = list(report.cost_facts(model_costs(checkpoint, config)))
-            if projector := choose_projector(options, files.projector, config)[0]:
+            if projector := choose_projector(options, files.projector, checkpoint, config)[0]:
                 more.append(("Projector", projector.path))
         TextModel.load(checkpoint)
     except ModelError as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from shardline.cli.parser import Options
 from shardline.gateway.pictures.geometry import Geometry, Proportional, Stretched, Tiled
+from shardline.gateway.text.tokenizer import special_texts
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.config import ModelConfig
 from shardline.model.encoder.config import TowerConfig, TowerKind, read_tower_config
@@ -17,7 +18,7 @@ LEAST_TOKENS, MOST_TOKENS = 8, 4096  # llama.cpp's, for Qwen
 
 
 def choose_projector(
-    options: Options, found: Path | None, config: ModelConfig
+    options: Options, found: Path | None, model: Checkpoint, config: ModelConfig
 ) -> tuple[Projector, Geometry] | tuple[None, None]:
     """That of `--mmproj` must fit. One that was only `found` beside the model may be left out."""
     path = options.get("mmproj", found)
@@ -27,20 +28,22 @@ def choose_projector(
     limit = most or max(MOST_TOKENS, least or 0)
     try:
         projector = open_projector(path, config, limit, options.get("mmproj_offload", True))
-        tower = read_tower_config(Checkpoint.open(path))
+        file = Checkpoint.open(path)
+        geometry = _geometry(read_tower_config(file), least, most, limit)
+        if missing := sorted({*geometry.frame} - special_texts(model)):
+            raise file.error(f"it does not fit the model, whose vocabulary lacks {missing[0]}")
     except ModelError as error:
         if "mmproj" in options:
             raise ModelError(f"--mmproj: {error}") from error
         log.warning("The model will take no pictures: %s", error)
         return None, None
-    if tower.kind is TowerKind.QWEN3VL:
-        return projector, Proportional(tower.row_side, least or min(LEAST_TOKENS, limit), limit)
-    return projector, _of_fixed_size(tower, least, most)
+    return projector, geometry
 
 
-def _of_fixed_size(tower: TowerConfig, least: int | None, most: int | None) -> Geometry:
-    side = tower.image_size
-    assert side is not None
+def _geometry(tower: TowerConfig, least: int | None, most: int | None, limit: int) -> Geometry:
+    """`least` and `most` are the flags, and `limit` the latter or its default."""
+    if (side := tower.image_size) is None:
+        return Proportional(tower.row_side, least or min(LEAST_TOKENS, limit), limit)
     across = side // tower.row_side
     if least or (most and most < across**2):
         log.info(

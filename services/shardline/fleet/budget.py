@@ -120,9 +120,10 @@ def _promised(plans: Iterable[Plan], nodes: Sequence[Inventory]) -> Counter[_Mem
 
 
 def _is_as_good(plan: Plan, alone: Plan) -> bool:
-    """Neighbours may cost a model cache, but never its place on a GPU."""
+    """Neighbours may cost a model cache, but never its place on a GPU, nor its projector."""
     spills = any(a > b for a, b in zip(_on_host(plan), _on_host(alone), strict=True))
-    return not spills and plan.context >= min(alone.context, FAIR_CONTEXT)
+    is_blinded = alone.replicas[0].projector and not plan.replicas[0].projector
+    return not (spills or is_blinded) and plan.context >= min(alone.context, FAIR_CONTEXT)
 
 
 def _on_host(plan: Plan) -> tuple[int, int]:

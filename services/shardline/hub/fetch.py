@@ -52,7 +52,7 @@ def _from_hub(repository: Repository, quant: str, file: str | None, projector: b
         repository = repository.beside(file)
         files = ModelFiles(_whole(repository, file))
         if projector and (other := choose_projector(repository.files, file)):
-            files = ModelFiles(files.model, _whole(repository.beside(other), other))
+            files = ModelFiles(files.model, _projector(repository, other))
     else:
         has = f" It has {', '.join(models)}." if models else ""
         skipped = ", ".join(each for each in others if parts(each)[0] == each)
@@ -66,6 +66,15 @@ def _from_hub(repository: Repository, quant: str, file: str | None, projector: b
 def _whole(repository: Repository, file: str) -> Path:
     first, *_ = [repository.fetch(part) for part in parts(file)]
     return first
+
+
+def _projector(repository: Repository, file: str) -> Path | None:
+    """The model is of use without it."""
+    try:
+        return _whole(repository.beside(file), file)
+    except HubError as error:
+        log.warning("The model will take no pictures, for lack of %s: %s", file, error)
+        return None
 
 
 def _from_cache(name: str, quant: str, file: str | None, projector: bool, why: str) -> ModelFiles:

@@ -264,10 +264,7 @@ class Attention:
             tiling = replace(tiling, stages=stages)
             # Blocks that fill a multiprocessor's shared memory also spread evenly over the device.
             needed = self._resident(shape) * (tiling.shared_bytes(shape) + _BLOCK_BYTES)
-            if (
-                needed + merging <= target.shared_bytes
-                or stages <= _DECODE_STAGES - shape.latent
-            ):
+            if needed + merging <= target.shared_bytes or stages <= _DECODE_STAGES - shape.latent:
                 yield tiling
 
     def _prefill_tilings(self, shape: PageShape) -> Iterator[_Tiling]:

@@ -52,7 +52,11 @@ class Planner:
         except DoesNotFitError as error:
             flags = ", or ".join(remedies(self._sizer, nodes, partial(self._fits_well, nodes)))
             advice = f"It fits with {flags}." if flags else "Take a smaller quantization."
-            raise DoesNotFitError(f"{error} {advice}") from None
+            if self.settings.needs_projector or not self.settings.projector:
+                raise DoesNotFitError(f"{error} {advice}") from None
+            plan = Planner(replace(self.settings, projector=None), self.costs).place(nodes)
+            note = f"The model will take no pictures. With its projector, {error} {advice}"
+            return replace(plan, notes=(note, *plan.notes))
 
         least = self._sizer.footprint(fit.sizes)
         sharers = Counter(memory for layout in fit.layouts for memory in least.by_memory(layout))

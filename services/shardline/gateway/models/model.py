@@ -86,7 +86,7 @@ class Model(Guest):
             self.service, self._placing = await in_background(self._open)
 
     async def fit(self, others: Sequence[Guest], surplus: int) -> Sequence[Guest]:
-        assert self._placing is not None
+        assert self.service and self._placing
         (launch, site), house = self._placing, self._house
         held: dict[Guest, Plan] = {
             each: each.plan for each in others if isinstance(each, Model) and each.plan
@@ -114,6 +114,7 @@ class Model(Guest):
                 self.plan = await in_background(lambda: choose([take_inventory(with_gpus)]))
         except _NoRoom as lack:
             return lack.leavers
+        self.service.has_projector = self.plan.replicas[0].projector is not None
         self.is_placed.set()
         for note in self.plan.notes:
             log.info("%s", note)

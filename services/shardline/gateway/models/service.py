@@ -33,10 +33,15 @@ class Service:
         self.fleet = fleet
         self.model_name = settings.model_name(checkpoint.path)
         self.uses = Uses(settings, checkpoint, text.tokenizer)
-        self.sight = Sight(settings.pictures, geometry, text.tokenizer) if geometry else None
+        self._sight = Sight(settings.pictures, geometry, text.tokenizer) if geometry else None
+        self.has_projector = True  # unless its plan has no room for it
         infill = InfillLayout(checkpoint, text.tokenizer, settings.spm_infill)
-        self.preparer = Preparer(text, constraints, settings, self.uses, infill, self.sight)
+        self.preparer = Preparer(text, constraints, settings, self.uses, infill, self._sight)
         self.generator = Generator(fleet, text.tokenizer, metrics)
+
+    @property
+    def sight(self) -> Sight | None:
+        return self._sight if self.has_projector else None
 
     def album(self) -> Album | None:
         """For the pictures of one request, if the model takes any."""

@@ -10,7 +10,6 @@ from shardline.gateway.pictures.settings import PictureSettings
 from shardline.gateway.text.album import Album
 from shardline.gateway.text.checks import Check
 from shardline.gateway.text.tokenizer import Ids, Tokenizer
-from shardline.model.errors import ModelError
 
 
 @dataclass(frozen=True)
@@ -24,16 +23,12 @@ class Spot:
 
 class Sight:
     def __init__(self, settings: PictureSettings, geometry: Geometry, tokenizer: Tokenizer) -> None:
+        """The vocabulary has the tokens of the geometry's frame."""
         self.settings = settings
         self.geometry = geometry
         self._tokenizer = tokenizer
         texts = geometry.placeholder, *geometry.frame, *geometry.kindred
         tokens = {text: found[0] for text in texts if len(found := tokenizer.encode(text)) == 1}
-        if missing := [text for text in geometry.frame if text not in tokens]:
-            raise ModelError(
-                f"the projector does not fit the model, whose vocabulary lacks {missing[0]}; "
-                "give the model's own with --mmproj, or none with --no-mmproj"
-            )
         # Rows take its place. Early files of Gemma 3 have no token for that.
         self._placeholder = tokens.get(geometry.placeholder, tokens[geometry.frame[0]])
         self._spellings = {

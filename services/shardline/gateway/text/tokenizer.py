@@ -253,6 +253,13 @@ class Tokenizer:
         return "" if token is None else self.decode([token])
 
 
+def special_texts(checkpoint: Checkpoint) -> set[str]:
+    """Those that `encode` makes one token of, found without the time that a tokenizer takes."""
+    types = checkpoint.array("tokenizer.ggml.token_type").tolist()
+    tokens = zip(checkpoint.strings("tokenizer.ggml.tokens"), types, strict=False)
+    return {text for text, kind in tokens if kind in _MATCHED_TYPES}
+
+
 def _slices(text: str, seams: re.Pattern[str]) -> Iterator[str]:
     start = 0
     while True:
