@@ -31,6 +31,8 @@ _Message = Submit | Cancel | Mask | Reply
 _TICK_MILLISECONDS = 100
 _MASK_WAIT_SECONDS = 0.001
 _LEAST_SPINNING_CORES = 4  # the engine and the stage take one each
+# Between reports of the load alone. Reading one would take a core from a step of milliseconds.
+_ENCODER_LOAD_SECONDS = 0.05
 _WARMUP_PROMPT = 24
 _WARMUP_TOKENS = 3
 
@@ -105,6 +107,7 @@ class _Epoch:
         self._vocab = vocab
         self._scheduler = _scheduler(spec.plan, Counters())  # the warm-up's own
         self._heartbeat = min(1.0, spec.step_timeout / 4)
+        self._load_pause = _ENCODER_LOAD_SECONDS if spec.plan.encoder else 0.0
         stage, *others = spec.plan.stages
         on_one_gpu = stage.device != CPU and not (others or stage.host.matrices)
         self._spins = on_one_gpu and available_threads() >= _LEAST_SPINNING_CORES
@@ -139,7 +142,8 @@ class _Epoch:
             if self._pipeline.idle_seconds(now) > self._heartbeat:
                 self._pipeline.send(Step(), now)
             load = scheduler.load
-            if updates or load != statistics.load or now - reported > self._heartbeat:
+            pause = self._heartbeat if load == statistics.load else self._load_pause
+            if updates or now - reported >= pause:
                 statistics.load, reported = load, now
                 self._gateway.send(Report(updates, statistics))
             if self._urgent and scheduler.steps_in_flight:

@@ -13,8 +13,9 @@ from shardline.worker.wire import Reply, Step, StepResult
 
 
 class EncoderLoop:
-    def __init__(self, encoder: Bert, engine: Outbox) -> None:
-        self._encoder, self._engine = encoder, engine
+    def __init__(self, encoder: Bert, engine: Outbox, on_cpu: bool) -> None:
+        self._encoder, self._engine, self._on_cpu = encoder, engine, on_cpu
+        self._done = 0.0
         self._launched: SimpleQueue[tuple[float, Callable[[], list[Floats]]] | None] = SimpleQueue()
 
     def launch(self, steps: Inbox[Step]) -> None:
@@ -26,17 +27,21 @@ class EncoderLoop:
                     types = np.frombuffer(inputs.types, np.uint8).astype(np.int32)
                     lengths = np.array(inputs.lengths, np.int32)
                     read = self._encoder.run(tokens, types, lengths, inputs.poolings)
-                    self._launched.put((taken, read))
+                    if self._on_cpu:  # there is nothing left to wait for
+                        self._finish(taken, read)
+                    else:
+                        self._launched.put((taken, read))
                 else:
                     self._engine.send(Reply(0, self._encoder.backend.memory_bytes()))
         finally:
             self._launched.put(None)
 
     def reply(self) -> None:
-        done = 0.0
         while launched := self._launched.get():
-            taken, read = launched
-            result = StepResult(sums=[vectors.tobytes() for vectors in read()])
-            began, done = max(taken, done), time.monotonic()
-            memory = self._encoder.backend.memory_bytes()
-            self._engine.send(Reply(0, memory, 1, done - began, result=result))
+            self._finish(*launched)
+
+    def _finish(self, taken: float, read: Callable[[], list[Floats]]) -> None:
+        result = StepResult(sums=[vectors.tobytes() for vectors in read()])
+        began, self._done = max(taken, self._done), time.monotonic()
+        memory = self._encoder.backend.memory_bytes()
+        self._engine.send(Reply(0, memory, 1, self._done - began, result=result))

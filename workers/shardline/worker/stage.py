@@ -284,7 +284,7 @@ class Stage:
             raise Stopped
         engine = channels.outbox(wiring.engine)
         loop = (
-            EncoderLoop(self._encoder, engine)
+            EncoderLoop(self._encoder, engine, self._spec.device == CPU)
             if self._encoder
             else StageLoop(self._spec.index, self._shard, engine, *self._link(channels, wiring))
         )

@@ -74,6 +74,7 @@ class CpuStack:
 
     def prepare(self, forward: Callable[[], None]) -> Run:
         forward()
+        self._shares = np.array(self._work) / (THREAD_WORK * self._threads)
         return self._run
 
     def memory_bytes(self) -> int:
@@ -177,7 +178,7 @@ class CpuStack:
         )
         fields = pack((job.rows, self._outputs, len(tiles), held))
         sizes = job.rows, self._outputs, np.square(job.lengths, dtype=np.int64).sum()
-        shares = (np.array(self._work) @ sizes / (THREAD_WORK * self._threads)).tolist()
+        shares = (self._shares @ sizes).tolist()
         for number, (calls, piece, pieces) in enumerate(_slices(shares)):
             if number:
                 yield

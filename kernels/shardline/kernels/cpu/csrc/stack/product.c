@@ -105,7 +105,9 @@ EXPORT void op_stack_product(const Step *step, const void *args) {
     const StackProduct *a = args;
     long rows = job_rows(a->job, &a->x), pairs = divide_up(a->matrix.rows, PAIR);
     long height = round_up(divide_up(rows, divide_up(rows, HEIGHT)), 2 * BAND_ROWS);
-    long down = divide_up(rows, height), wanted = 4 * step->team->threads * a->job->slices;
+    long down = divide_up(rows, height);
+    // Each area rounds its rows anew, which counts where they are so few.
+    long wanted = (rows <= 32 ? 2 : 4) * step->team->threads * a->job->slices;
     long each = divide_up(pairs, larger(divide_up(pairs, BREADTH / PAIR), wanted / down));
     Areas areas = {a, height, each, divide_up(pairs, each)};
     run_slice(step, a->job, product_task, &areas, down * areas.across);
