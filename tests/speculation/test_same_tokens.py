@@ -185,3 +185,11 @@ def test_a_draft_model_with_other_padding(model, vocab, tmp_path):
     path, asked = padded(512), Request([511, 3, 500, 460], 40, Sampling(seed=1, top_k=0))
     (news,) = Stages(path, CPU, draft_model=padded(vocab), spec_types=("draft-simple",)).run(asked)
     assert news.tokens == Stages(path, CPU).run(asked)[0].tokens and news.drafted > 40
+
+
+def test_an_imposed_length_keeps_no_stop_token_that_was_not_drawn(model):
+    asked = Request([3, 4, 5], 40, Sampling(logit_bias={9: float("-inf")}), stop_tokens=[9])
+    stages = Stages(model("llama"), CPU, imposed_length=3, **NGRAMS)
+    stages.restart(Script(lambda request: [8, 8, 9] * 20, 512, wrong=0, lengths=[3]))
+    (news,) = stages.run(asked)
+    assert (len(news.tokens), news.finish) == (40, "length") and news.accepted > 5

@@ -116,7 +116,7 @@ class Speculator:
         sequence, _, draft, first = verification
         drawn = result.tokens[first : first + len(draft) + 1]
         accepted = 0
-        while accepted < len(draft) and self._keeps(accepted, draft, drawn):
+        while accepted < len(draft) and self._keeps(sequence, accepted, draft, drawn):
             accepted += 1
         if self._drafter and sequence.by_drafter:
             self._drafter.learn(sequence, len(draft), accepted)
@@ -130,8 +130,9 @@ class Speculator:
             counters.accepted_by_place[place] += 1
         return [*draft[:accepted], drawn[accepted]]
 
-    def _keeps(self, place: int, draft: list[int], drawn: list[int]) -> bool:
-        if self._imposed and drawn[place] != NO_TOKEN:
+    def _keeps(self, sequence: Sequence, place: int, draft: list[int], drawn: list[int]) -> bool:
+        """Chance never ends a reply: the request may have banned that token."""
+        if self._imposed and drawn[place] != NO_TOKEN and draft[place] not in sequence.stop_tokens:
             return self._dice.random() < self._imposed[place]
         return draft[place] == drawn[place]
 
