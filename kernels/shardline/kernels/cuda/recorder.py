@@ -74,9 +74,8 @@ class Recorder:
             return x
         head = Operand(0, x.rows, x.width // heads)
         out = replace(self.new_operand(x.rows, heads * head.stride), scale=scale)
-        if x.origin and (
-            chain := self.maker_of(x)
-        ):  # `out` may overlap what the stream was made of
+        # Not the stream, which has no origin: `out` may overlap what was last added to it.
+        if x.origin and (chain := self.maker_of(x)):
             chain.narrow(out, head=head.width)
         else:
             self.by_fours("narrow", x, out.argument, x.argument, x.width, head.width, 1 / scale)
