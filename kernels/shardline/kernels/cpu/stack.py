@@ -74,7 +74,7 @@ class CpuStack:
 
     def prepare(self, forward: Callable[[], None]) -> Run:
         forward()
-        self._shares = np.array(self._work) / (THREAD_WORK * self._threads)
+        self._work_table = np.array(self._work)
         return self._run
 
     def memory_bytes(self) -> int:
@@ -178,7 +178,7 @@ class CpuStack:
         )
         fields = pack((job.rows, self._outputs, len(tiles), held))
         sizes = job.rows, self._outputs, np.square(job.lengths, dtype=np.int64).sum()
-        shares = (self._shares @ sizes).tolist()
+        shares = (self._work_table @ sizes / (THREAD_WORK * self._threads)).tolist()
         for number, (calls, piece, pieces) in enumerate(_slices(shares)):
             if number:
                 yield
