@@ -95,7 +95,7 @@ def main(folder, stack):
     assert nodes_of(server) == [FIRST, SECOND]
     reader = Reader(server, [1, 2, 3], 52, **SPELLING)
     reader.wait_for_tokens(3)
-    shutil.rmtree(os.environ["RAY_TMPDIR"])
+    os.rename(os.environ["RAY_TMPDIR"], folder / "gone")  # at once, since Ray is writing there
     shell("ip link set wire0 down")
     reader.assert_spelled()
     assert nodes_of(server) == [FIRST, FIRST]
