@@ -67,6 +67,17 @@ def test_the_cache_gives_whole_models_which_load_offline_and_take_presets(scan):
     assert listed["u/r:Q4_K_XL"].open()["pool_tokens"] == 7
 
 
+def test_a_preset_of_a_cached_repository_is_listed_with_its_projector(scan):
+    files = [f"hub/models--u--r/snapshots/c/{file}.gguf" for file in ("m-Q8_0", "mmproj-F16")]
+    files.append("hub/models--u--s/snapshots/c/m-Q8_0.gguf")
+    lines = {"bare": "u/r", "tag": "u/r:q8_0", "file": "u/r\nhff = m-Q8_0.gguf", "text": "u/s"}
+    presets = "".join(f"[{name}]\nhf = {line}\n" for name, line in lines.items())
+    seeing = {
+        name for name, each in scan(files=files, presets=presets).items() if each.has_projector
+    }
+    assert seeing == {"bare", "tag", "file", "u/r:Q8_0"}
+
+
 def test_the_command_line_beats_a_section_the_star_and_a_variable(scan, monkeypatch):
     for name in ("TOP_K", "CTX_SIZE", "N_PREDICT", "N_PARALLEL"):
         monkeypatch.setenv(f"LLAMA_ARG_{name}", "4")

@@ -52,7 +52,8 @@ def _scan(options: Options, launch: Callable[[Options], Launch]) -> list[Listing
     shared = presets.pop(GLOBAL, Preset())
     if shared.faults:
         raise UsageError("\n".join(shared.faults))
-    found = _find(options.get("models_dir"), presets, shared)
+    cached = cached_models()
+    found = _find(cached, options.get("models_dir"), presets, shared)
     if not found and not options.keys() & {"models_dir", "models_preset"}:
         raise UsageError(
             "name a model, with -m FILE or -hf USER/REPO[:QUANT], "
@@ -72,8 +73,7 @@ def _scan(options: Options, launch: Callable[[Options], Launch]) -> list[Listing
         taken.update(aliases)
         for fault in faults:
             log.warning("%s cannot load: %s", name, fault)
-        model = merged.get("model")
-        sees = bool(merged.keys() & {"mmproj", BESIDE}) or _tagged(str(model)) in seeing
+        sees = bool(merged.keys() & {"mmproj", BESIDE} or _same_in_cache(merged, cached) & seeing)
         listings.append(
             Listing(
                 name,
@@ -97,9 +97,10 @@ def _scan(options: Options, launch: Callable[[Options], Launch]) -> list[Listing
     return listings
 
 
-def _find(folder: Path | None, presets: dict[str, Preset], shared: Preset) -> dict[str, _Found]:
+def _find(
+    cached: dict[str, str], folder: Path | None, presets: dict[str, Preset], shared: Preset
+) -> dict[str, _Found]:
     """A folder's model displaces the cache's of the same name, and a preset adds to either."""
-    cached = cached_models()
     found = {
         name: _Found("cache", {"model": name, "offline": True}, ["--hf-repo", name])
         for name in cached
@@ -111,8 +112,8 @@ def _find(folder: Path | None, presets: dict[str, Preset], shared: Preset) -> di
             found[name].arguments += "--mmproj", str(projector)
     for name, preset in presets.items():
         merged = shared.options | preset.options
-        if merged.get("hides_cached") and isinstance(reference := merged.get("model"), str):
-            for each in _same_in_cache(reference, merged.get("hf_file"), cached) - presets.keys():
+        if merged.get("hides_cached"):
+            for each in _same_in_cache(merged, cached) - presets.keys():
                 found.pop(each, None)
         name = name if name in found or _tagged(name) not in found else _tagged(name)
         base = found.get(name) if "model" not in preset.options else None
@@ -161,10 +162,12 @@ def _tagged(name: str) -> str:
     return f"{repository}:{re.split('[-.]', quant)[-1].upper()}" if colon else name
 
 
-def _same_in_cache(reference: str, file: str | None, cached: dict[str, str]) -> set[str]:
+def _same_in_cache(options: Options, cached: dict[str, str]) -> set[str]:
+    if not isinstance(reference := options.get("model"), str):
+        return set()
     repository, _, quant = reference.partition(":")
     files = {each: name for name, each in cached.items() if name.startswith(f"{repository}:")}
-    chosen = file or choose_model(list(files), quant)
+    chosen = options.get("hf_file") or choose_model(list(files), quant)
     return {files[chosen]} if chosen in files else set()
 
 
