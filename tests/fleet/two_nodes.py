@@ -14,10 +14,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.fleet.client import SPELLING, Reader, complete
+from tests.pictures.conftest import write_seeing_model
 from tests.support import faulty
 from tests.support.machines import flip_a_weight
 from tests.support.models import write_model
 from tests.support.server import SHARDLINE, Program, Server, wait_for
+from tests.support.stacks import write_tower
 
 FIRST, SECOND = "10.77.0.1", "10.77.0.2"
 HEAD = f"{FIRST}:6379"
@@ -30,6 +32,29 @@ def shell(command):
 
 def nodes_of(server):
     return [stage["node"] for stage in server.replicas()[0]["stages"]]
+
+
+def without_a_projector_on_the_second(folder, inside):
+    snapshot = folder / "hub/models--u--r/snapshots/c"
+    snapshot.mkdir(parents=True)
+    model = write_seeing_model(snapshot / "m-Q4_K_M.gguf")
+    projector = write_tower(snapshot / "mmproj-F16.gguf", "gemma3", output=128)
+    (folder / "empty").touch()
+    shell(f"{inside} mount --bind {folder / 'empty'} {projector}")
+    flags = ("--ray-address", HEAD, "-c", "1024", "--nodes", "2")
+    options = {"command": faulty.COMMAND, "env": {"HF_HUB_CACHE": str(folder / "hub")}}
+
+    for devices, sees in ("CUDA0,CUDA1", True), ("CUDA1", False):
+        with Server("-hf", "u/r", "--offline", "-dev", devices, *flags, **options) as server:
+            assert server.client.get("/props").json()["modalities"]["vision"] == sees
+            assert complete(server, [1, 2, 3], 4).json()["tokens_predicted"] == 4
+            assert sees or re.search(rf"take no pictures. On node .*\({SECOND}\)", server.log)
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+    named = "-m", model, "--mmproj", projector, "-dev", "CUDA1"
+    with Server(*named, *flags, wait=False, **options) as server:
+        assert server.process.wait(180) == 1
+        assert f"({SECOND}): {projector}" in server.log
 
 
 def main(folder, stack):
@@ -75,6 +100,8 @@ def main(folder, stack):
     assert flawed.process.wait(180) == 1
     assert re.search(rf"\({SECOND}\)\) .* {model} differs from the server's file", flawed.log)
     shutil.copy(model, copy)
+
+    without_a_projector_on_the_second(folder, inside)
 
     # A second deployment gets the other card, and a third none, until one is given back.
     one, two = serve("gpu"), serve("gpu")

@@ -20,17 +20,19 @@ TOKENS = [
 ]
 
 
-@pytest.fixture(scope="session")
-def seeing_model(tmp_path_factory):
+def write_seeing_model(path):
     """Its vocabulary has the tokens of every kind of projector."""
     values, added = synth_gguf.vocabulary(512), [*TOKENS, *MARKUP]
     types = [int(TokenType.CONTROL)] * len(TOKENS) + [int(TokenType.USER_DEFINED)] * len(MARKUP)
     values["tokenizer.ggml.tokens"][-2 - len(added) : -2] = added
     values["tokenizer.ggml.token_type"][-2 - len(added) : -2] = types
     values["tokenizer.chat_template"] = MAY_THINK
-    return write_model(
-        tmp_path_factory.mktemp("seeing") / "m.gguf", layers=2, hidden=128, metadata=values
-    )
+    return write_model(path, layers=2, hidden=128, metadata=values)
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    return write_seeing_model(tmp_path_factory.mktemp("seeing") / "m.gguf")
 
 
 @pytest.fixture

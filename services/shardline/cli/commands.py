@@ -117,7 +117,13 @@ def serve(options: Options) -> int:
 def _open(options: Options) -> Launch:
     launch = _Launch.of(options)
     return Launch(
-        launch.checkpoint, launch.fleet, launch.api, launch.place, launch.report, launch.geometry
+        launch.checkpoint,
+        launch.fleet,
+        launch.api,
+        launch.place,
+        launch.report,
+        launch.geometry,
+        launch.planner.settings.projector,
     )
 
 

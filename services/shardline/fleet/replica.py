@@ -83,7 +83,7 @@ class Replica:
                 backoff = 0.0
             await asyncio.sleep(backoff)
             backoff = min(max(2 * backoff, _FIRST_BACKOFF_SECONDS), _LONGEST_BACKOFF_SECONDS)
-            await self.crew.replan(await site.rehouse(self.crew.plan.stages))
+            await self.crew.replan(await site.rehouse(self.crew.plan))
 
     async def _recover(self, failure: Failure) -> None:
         log.debug("A failure in detail:", exc_info=failure)

@@ -18,9 +18,10 @@ from shardline.engine.cluster.errors import ClusterError
 from shardline.engine.cluster.node import gpu_resource
 from shardline.engine.cluster.original import Original
 from shardline.engine.placement.errors import PlacementError
-from shardline.engine.plan import Plan, StagePlan
+from shardline.engine.plan import Plan, ReplicaPlan, StagePlan
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.errors import ModelError
+from shardline.model.projector_source import Projector
 from shardline.worker.devices.gpus import Gpu
 from shardline.worker.devices.inventory import Inventory, take_inventory
 from shardline.worker.devices.launch_queues import LaunchQueues
@@ -77,9 +78,15 @@ class Site:
     """One model's view of the cluster."""
 
     def __init__(
-        self, cluster: Cluster, checkpoint: Checkpoint | None, with_gpus: bool, holdings: Holdings
+        self,
+        cluster: Cluster,
+        checkpoint: Checkpoint | None,
+        with_gpus: bool,
+        holdings: Holdings,
+        projector: Projector | None = None,
     ) -> None:
         self._cluster = cluster
+        self._projector = projector
         self.original = Original(checkpoint) if checkpoint else None
         self._with_gpus = with_gpus
         self._stages = holdings.stages
@@ -98,17 +105,24 @@ class Site:
             except PlacementError as error:
                 raise _NotYet(str(error)) from error
             stages = [stage for replica in plan.replicas for stage in replica.stages]
+            towers = {replica.stages[0].node for replica in plan.replicas if replica.projector}
             for inventory, problem in surveys:
                 if problem and any(stage.node == inventory.node for stage in stages):
                     raise ClusterError(problem)
+                if inventory.projector_problem and inventory.node in towers:
+                    raise ClusterError(inventory.projector_problem)
             self._stages[self] = stages
             return plan
 
         return await self._until_done(attempt)
 
-    async def rehouse(self, stages: Sequence[StagePlan]) -> list[StagePlan]:
-        """The same stages, but those of a lost node on another, as soon as one has room."""
-        return [await self._until_done(partial(self._rehouse, stage)) for stage in stages]
+    async def rehouse(self, replica: ReplicaPlan) -> list[StagePlan]:
+        """Its stages, but those of a lost node on another, as soon as one has room."""
+        tower = replica.stages[0] if replica.projector else None
+        return [
+            await self._until_done(partial(self._rehouse, stage, stage is tower))
+            for stage in replica.stages
+        ]
 
     async def vacate(self, processes: Sequence[tuple[str | None, int]]) -> None:
         """Wait until these killed processes have ended, and give up the GPUs that no model uses."""
@@ -129,13 +143,15 @@ class Site:
     def _planned(self) -> list[StagePlan]:
         return [stage for stages in self._stages.values() for stage in stages]
 
-    async def _rehouse(self, stage: StagePlan) -> StagePlan:
+    async def _rehouse(self, stage: StagePlan, has_tower: bool) -> StagePlan:
         alive = await self._cluster.nodes()
         if stage.node is None or any(node.id == stage.node for node in alive):
             return stage
         problems = []
         for node in sorted(alive, key=self._planned_bytes):
             inventory, problem = await self._survey(node)
+            if has_tower:
+                problem = problem or inventory.projector_problem
             if problem:
                 problems.append(problem)
             elif moved := self._fit(stage, inventory, self._planned_bytes(node)):
@@ -190,12 +206,16 @@ class Site:
     async def _survey(self, node: Node) -> tuple[Inventory, str | None]:
         """Reserves every GPU that is free. Returns too what is wrong with the node's model file."""
         probe = await self._cluster.spawn(Probe, node=node.id)
+
+        async def check(file: Original | Projector | None) -> str | None:
+            problem = file and await probe.call("check_model", file.path, file.fingerprint)
+            return f"On node {node}: {problem}" if problem else None
+
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 inventory: Inventory = await probe.call("inventory", self._with_gpus)
-                problem = None
-                if model := self.original:
-                    problem = await probe.call("check_model", model.path, model.fingerprint)
+                problem = await check(self.original)
+                inventory = replace(inventory, projector_problem=await check(self._projector))
                 held = await self._reserve(node, inventory.gpus)
         finally:
             await probe.kill()
@@ -207,7 +227,7 @@ class Site:
             gpu if gpu.problem or gpu in held else replace(gpu, problem="it is reserved in Ray")
             for gpu in inventory.gpus
         )
-        return replace(inventory, node=node.id, gpus=gpus), problem and f"On node {node}: {problem}"
+        return replace(inventory, node=node.id, gpus=gpus), problem
 
     async def _reserve(self, node: Node, gpus: Sequence[Gpu]) -> list[Gpu]:
         if not gpus:

@@ -52,11 +52,12 @@ class Planner:
         except DoesNotFitError as error:
             flags = ", or ".join(remedies(self._sizer, nodes, partial(self._fits_well, nodes)))
             advice = f"It fits with {flags}." if flags else "Take a smaller quantization."
-            if self.settings.needs_projector or not self.settings.projector:
+            if not self._may_go_blind:
                 raise DoesNotFitError(f"{error} {advice}") from None
-            plan = Planner(replace(self.settings, projector=None), self.costs).place(nodes)
-            note = f"The model will take no pictures. With its projector, {error} {advice}"
-            return replace(plan, notes=(note, *plan.notes))
+            return self._blind(nodes, f"With its projector, {error} {advice}")
+        for first, *_ in fit.layouts:
+            if self._may_go_blind and (problem := first.device.node.projector_problem):
+                return self._blind(nodes, problem)
 
         least = self._sizer.footprint(fit.sizes)
         sharers = Counter(memory for layout in fit.layouts for memory in least.by_memory(layout))
@@ -85,6 +86,14 @@ class Planner:
     @property
     def _sizer(self) -> Sizer:
         return Sizer(self.settings, self.costs)
+
+    @property
+    def _may_go_blind(self) -> bool:
+        return self.settings.projector is not None and not self.settings.needs_projector
+
+    def _blind(self, nodes: Sequence[Inventory], cause: str) -> Plan:
+        plan = Planner(replace(self.settings, projector=None), self.costs).place(nodes)
+        return replace(plan, notes=(f"The model will take no pictures. {cause}", *plan.notes))
 
     def _fit(self, nodes: Sequence[Inventory]) -> _Fit:
         flagged = Offload.of(self.settings, self.costs)

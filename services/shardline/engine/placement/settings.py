@@ -30,7 +30,7 @@ class PlacementSettings:
     launch_queues: str = "auto"
     speculation: Speculation = field(default_factory=Speculation)
     projector: Projector | None = None
-    needs_projector: bool = True  # or else it is left out where only the model fits
+    needs_projector: bool = True  # or else it is left out where it would stop the start
 
     check_memory: bool = True  # `--fit`
     margin_bytes: int = 1 << 30  # what automatic choices leave free on each device

@@ -10,6 +10,7 @@ from shardline.fleet.settings import FleetSettings
 from shardline.gateway.pictures.geometry import Geometry
 from shardline.gateway.settings import ApiSettings
 from shardline.model.checkpoint import Checkpoint
+from shardline.model.projector_source import Projector
 from shardline.worker.devices.inventory import Inventory
 
 Source = Literal["cache", "models_dir", "preset"]
@@ -29,6 +30,7 @@ class Launch:
     place: Place
     report: Callable[[Plan, Sequence[Inventory]], None]  # logs the plan that was chosen
     geometry: Geometry | None = None  # of its projector
+    projector: Projector | None = None
 
 
 @dataclass(frozen=True)

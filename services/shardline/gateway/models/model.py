@@ -176,7 +176,9 @@ class Model(Guest):
         source = ModelSource(checkpoint.path.absolute(), text.vocabulary)
         name = None if house.is_single else self.name
         fleet = Fleet(launch.fleet, source, house.cluster, name, self._past)
-        site = Site(house.cluster, checkpoint, launch.fleet.needs_gpus, house.holdings)
+        site = Site(
+            house.cluster, checkpoint, launch.fleet.needs_gpus, house.holdings, launch.projector
+        )
         with ExitStack() as unless_sound:
             constraints = Constraints(text)
             unless_sound.callback(constraints.close)

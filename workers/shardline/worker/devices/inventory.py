@@ -22,6 +22,7 @@ class Inventory:
     tegra: str | None = None  # the sign that this is a Jetson
     launch_queues: str | None = None  # the operator's own CUDA_SCALE_LAUNCH_QUEUES
     node: str | None = None  # Ray's node id, which the cluster fills in; None is this machine
+    projector_problem: str | None = None  # what a cluster finds wrong with this node's copy
 
 
 def take_inventory(with_gpus: bool, root: Path = Path("/")) -> Inventory:
