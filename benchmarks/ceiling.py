@@ -29,6 +29,9 @@ TOKEN = 300  # a whole word, so that every token makes an event
 class IdleShard:
     """Stands in for a shard and its back end. Its device is a clock."""
 
+    forwards = ()
+    drafts_in_own_pages = False
+
     def __init__(self):
         self.backend = self
         self._step_seconds = float(os.environ["IDLE_STEP_MS"]) / 1e3
@@ -71,7 +74,8 @@ def idle_server(*flags, step_ms=0.0, row_us=0.0):
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder) / "tiny.gguf", context=1 << 17)
         sizes = ("-dev", "none", "-np", "256", "-ub", "2048", "-c", "500000")
-        with Server("-m", model, *sizes, *flags, env=env, command=command, echo=False) as server:
+        flags = *sizes, "--spec-type", "none", *flags  # Drafts of its one token are always right.
+        with Server("-m", model, *flags, env=env, command=command, echo=False) as server:
             yield server
 
 

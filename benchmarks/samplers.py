@@ -69,7 +69,8 @@ class Head:
 
 
 def decoding(sampling: Sampling, prompt: list[int], slot: int) -> Sequence:
-    sequence = Sequence(slot, Request(prompt, REPEATS, sampling), [], len(prompt) + REPEATS, 0.0)
+    request = Request(prompt, REPEATS, sampling)
+    sequence = Sequence(slot, slot, request, [], len(prompt) + REPEATS, 0.0)
     sequence.start(slot, array("i", [0] * (len(prompt) // PAGE_TOKENS + 1)), 0)
     return sequence
 
@@ -79,7 +80,7 @@ def batch_of(sequences: list[Sequence]) -> Batch:
     for sequence in sequences:
         sequence.scheduled = len(sequence.tokens) - 1
         builder.add_decode(sequence)
-    return builder.finish(np.empty((0, 2), np.int32)).batch()
+    return builder.finish(np.empty((0, 3), np.int32), np.empty(0, np.int32)).batch()
 
 
 def engine_seconds(sequence: Sequence, next_token: Callable[[], int]) -> float:
