@@ -17,6 +17,7 @@ from tests.engine.contents import Contents
 from tests.engine.dry import penalties
 
 VOCAB = 50
+SHORT = 0.0002  # seconds of a step that is worth a third in flight
 POISON = VOCAB  # a prompt token after which logits are not finite
 
 
@@ -130,9 +131,10 @@ class Device:
 
 
 class Replica:
-    """A scheduler and its device, which the test moves a step at a time."""
+    """A scheduler and its device, which the test moves a step at a time. Each takes `seconds`."""
 
-    def __init__(self, plan):
+    def __init__(self, plan, seconds=0.002):
+        self.seconds = seconds
         self.counters = Counters()
         self.scheduler = Scheduler(plan, self.counters)
         self.device = Device(plan)
@@ -155,7 +157,7 @@ class Replica:
             self.steps.popleft()
             self.scheduler.complete_slice(self.device.encode(work), 0.001)
             return []
-        unmasked = self.scheduler.complete(self.device.run(self.steps.popleft()), 0.001)
+        unmasked = self.scheduler.complete(self.device.run(self.steps.popleft()), self.seconds)
         for id, update in self.scheduler.take_updates().items():
             news = self.news[id]
             assert news.finish is None

@@ -12,7 +12,7 @@ from shardline.engine.request import Picture, Request, Sampling
 from shardline.model import projector_source
 from shardline.model.projector_source import Projector
 from shardline.worker.wire import Step
-from tests.engine.simulation import VOCAB, Device, Replica, expected_tokens, make_plan
+from tests.engine.simulation import SHORT, VOCAB, Device, Replica, expected_tokens, make_plan
 
 PLACEHOLDER, MOST_ROWS = 3, 42
 GRIDS = [(1, 1), (1, 3), (2, 2), (4, 5), (5, 4), (6, 7)]
@@ -136,6 +136,18 @@ def random_request(rng, pasts):
     request = request_of(parts, rng.choice([1, 3, 30]), **fields)
     pasts.append([*parts, expected(request)])
     return request
+
+
+def test_a_reply_to_a_picture_has_its_places_with_three_steps_in_flight():
+    replica, request = replica_of(device="CUDA0"), request_of([words(5), 1, words(9)], 40)
+    replica.seconds = SHORT
+    replica.add(0, request)
+    while len(replica.news[0].tokens) < 20:
+        replica.launch()
+        replica.land()
+    assert len(replica.steps) == 2
+    replica.finish()
+    assert replica.news[0].tokens == expected(request)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,15 +1,18 @@
 """Seeded runs of arrivals, cancellations, pre-emptions and lost epochs."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from shardline.engine.request import Constraint, Request, Sampling
-from tests.engine.simulation import POISON, VOCAB, Replica, expected_tokens, make_plan, score
+from tests.engine.simulation import POISON, SHORT, VOCAB, Replica, expected_tokens, make_plan, score
 
 
-def random_request(rng, histories):
+def random_request(rng, histories, plain=0.0):
+    """So large a share is `plain`: long replies whose sampling does not look back."""
     prompt = list(rng.choice(histories)[: rng.randrange(90)]) if rng.random() < 0.7 else []
     prompt += rng.choices(range(VOCAB), k=rng.randrange(1, 40))
     prompt += prompt[-9 : -rng.choice([6, 9])]
@@ -37,6 +40,9 @@ def random_request(rng, histories):
         score_prompt=rng.random() < 0.1,
         cache_prompt=rng.random() < 0.9,
     )
+    if kind > 1 - plain:
+        sampling = replace(request.sampling, repeat_penalty=1.0, dry_multiplier=0)
+        request = replace(request, max_tokens=60, sampling=sampling, constraint=None)
     histories.append(prompt + expected_tokens(request))
     return request
 
@@ -76,19 +82,37 @@ def test_every_request_gets_its_own_tokens_and_nothing_leaks(seed):
         doubtful_snapshots=rng.choice([None, 2]),
         shared_step_tokens=rng.choice([None, 8]),
     )
-    replica, live, masks, histories = Replica(plan), {}, [], [[]]
-    arrivals, finished = iter(range(70)), 0
+    simulate(rng, plan)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_third_step_in_flight_changes_no_reply_and_nothing_leaks(seed):
+    rng = random.Random(seed)
+    plan = make_plan(
+        pages=(14, 60)[seed % 2],
+        running=rng.choice([3, 8]),
+        step_tokens=rng.choice([33, 200]),
+        host_pages=rng.choice([0, 20]),
+        device="CUDA0",
+    )
+    assert simulate(rng, plan, SHORT, arriving=0.025, plain=0.6)[3] > 100
+
+
+def simulate(rng, plan, seconds=0.002, arriving=0.15, plain=0.0):
+    """Returns how many turns had each number of steps in flight."""
+    replica, live, masks, histories = Replica(plan, seconds), {}, [], [[]]
+    arrivals, finished, depths = iter(range(70)), 0, Counter()
     for turn in range(100_000):
         event = rng.random()
-        if event < 0.15 and (id := next(arrivals, None)) is not None:
-            live[id] = (random_request(rng, histories), [])
+        if event < arriving and (id := next(arrivals, None)) is not None:
+            live[id] = (random_request(rng, histories, plain), [])
             replica.add(id, *live[id])
         elif 0.15 < event < 0.155 and live:
             id = rng.choice(list(live))
             replica.scheduler.cancel(id)
             del live[id]
         elif 0.155 < event < 0.157:
-            lost, replica, masks = replica, Replica(plan), []
+            lost, replica, masks = replica, Replica(plan, seconds), []
             for place, (id, (request, emitted)) in enumerate(live.items()):
                 emitted += lost.news[id].tokens
                 replica.add(id, request, emitted, alone=place == 1)
@@ -98,13 +122,15 @@ def test_every_request_gets_its_own_tokens_and_nothing_leaks(seed):
             masks += replica.land()
         replica.launch()
         replica.audit()
+        depths[len(replica.steps)] += 1
         for id in [id for id in live if replica.news[id].finish]:
             check(*live.pop(id), replica.news[id])
             finished += 1
-        if turn > 1000 and not live:
+        if turn > 150 / arriving and not live:
             break
     assert not live
     assert finished > 30
     assert next(arrivals, None) is None
     load = replica.scheduler.load
     assert (load.running, load.waiting, load.kv_tokens) == (0, 0, 0)
+    return depths

@@ -71,8 +71,8 @@ def play(plan, card, clients, apart=0.002):
             scheduler.add(id, request, [], now)
             live[id] = client, [now]
         else:
-            now, outputs = flying.popleft()
-            scheduler.complete(StepResult([2] * outputs), 0.0)
+            now, outputs, seconds = flying.popleft()
+            scheduler.complete(StepResult([2] * outputs), seconds)
         for id, update in scheduler.take_updates().items():
             client, times = live[id]
             times += [now] * len(update.tokens)
@@ -86,7 +86,8 @@ def play(plan, card, clients, apart=0.002):
                 heapq.heappush(coming, (now + CLIENT_SECONDS, next(ids), client, request))
         while step := scheduler.schedule(now):
             batch = step.batch()
-            free_at = max(free_at, now + ENGINE_SECONDS) + card.seconds(len(batch.tokens))
-            flying.append((free_at, len(batch.outputs)))
+            seconds = card.seconds(len(batch.tokens))
+            free_at = max(free_at, now + ENGINE_SECONDS) + seconds
+            flying.append((free_at, len(batch.outputs), seconds))
     figures.seconds = now
     return figures

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from shardline.engine.plan import Speculation
-from tests.engine.simulation import VOCAB, Replica, expected_tokens, make_plan
+from tests.engine.simulation import SHORT, VOCAB, Replica, expected_tokens, make_plan
 from tests.engine.test_simulation import check, random_request
 from tests.speculation.scripted import Script, dictate
 
@@ -31,7 +31,7 @@ def test_drafts_change_no_reply_and_nothing_leaks(seed):
     reply = cache(lambda index: [max(token, 0) for token in expected_tokens(requests[index])])
 
     def start():
-        replica = Replica(plan)
+        replica = Replica(plan, SHORT)
         dictate(replica.scheduler, Script(lambda r: reply(requests.index(r)), VOCAB, seed=seed))
         return replica
 

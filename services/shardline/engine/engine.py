@@ -24,7 +24,6 @@ from shardline.engine.scheduling.scheduler import Scheduler
 from shardline.engine.statistics import Counters, Statistics
 from shardline.kernels.cpu.threads import available_threads
 from shardline.worker.channels import Channels, Inbox, Network, Stopped
-from shardline.worker.devices.names import CPU
 from shardline.worker.wire import Reply, Step
 
 _Message = Submit | Cancel | Mask | Reply
@@ -108,9 +107,7 @@ class _Epoch:
         self._scheduler = _scheduler(spec.plan, Counters())  # the warm-up's own
         self._heartbeat = min(1.0, spec.step_timeout / 4)
         self._load_pause = _ENCODER_LOAD_SECONDS if spec.plan.encoder else 0.0
-        stage, *others = spec.plan.stages
-        on_one_gpu = stage.device != CPU and not (others or stage.host.matrices)
-        self._spins = on_one_gpu and available_threads() >= _LEAST_SPINNING_CORES
+        self._spins = spec.plan.on_one_gpu and available_threads() >= _LEAST_SPINNING_CORES
         self._urgent = False  # whether the last step was
         self._asked: set[int] = set()  # for a mask, in this round
         self._blamed: set[int] = set()  # ended by their grammar, since the last report

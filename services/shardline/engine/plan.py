@@ -114,6 +114,12 @@ class ReplicaPlan:
         return self.shared_step_tokens or self.limits.step_tokens
 
     @property
+    def on_one_gpu(self) -> bool:
+        """Whether it is a single stage that has all its weights on a card."""
+        stage, *others = self.stages
+        return stage.device != CPU and not (others or stage.host.matrices)
+
+    @property
     def copies_beside(self) -> bool:
         """Whether pages go to the host and back while steps run."""
         return any(stage.device != CPU for stage in self.stages)

@@ -59,6 +59,11 @@ class StepBuilder:
         self._pictures: list[tuple[int, int, int]] = []
         self._pictured = array("i")
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only decodes, and no drafts."""
+        return not (self.prompt_rows or self.verifications or self.passes)
+
     def add_decode(self, sequence: Sequence) -> None:
         position, tokens = sequence.scheduled, sequence.tokens
         row = self._add_rows(sequence, 1)

@@ -12,6 +12,7 @@ from shardline.engine.request import NOT_FINITE, Request, TokenLogprobs, Update
 from shardline.engine.scheduling.builder import StepBuilder, Verification
 from shardline.engine.scheduling.cache import Cache
 from shardline.engine.scheduling.gallery import Gallery
+from shardline.engine.scheduling.lead import Lead
 from shardline.engine.scheduling.prompts import Chunk, Prompts, chunk_size
 from shardline.engine.scheduling.sequence import Sequence
 from shardline.engine.scheduling.speculator import Speculator
@@ -41,6 +42,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # in the order of admission
         self._prompts = Prompts(plan, self._cache, self._waiting)
         self._speculator = Speculator(plan, self._pool, counters)
+        self._lead = Lead(plan)
         self._recurrent = plan.recurrent
         self._gallery = plan.projector and Gallery(plan.projector)
         self._settling: list[Sequence] = []  # ended, but with rows to replay before a snapshot
@@ -131,6 +133,7 @@ class Scheduler:
         """
         builder = self._in_flight.popleft()
         self._count(builder, seconds)
+        self._lead.learn(builder, seconds)
         for sequence, turn, outputs in builder.scores:
             if sequence.turn == turn:
                 self._take_scores(sequence, result, outputs)
@@ -168,8 +171,8 @@ class Scheduler:
         return "Only an encoder's head gives a rank." if request.pooling == "rank" else None
 
     def _schedule_model(self, now: float) -> Step | None:
-        # A step for each stage, or with one stage a second that waits on the device.
-        if len(self._in_flight) >= max(self._num_stages, 2):
+        crowded = bool(self._waiting) or self._pool.free < len(self._running)
+        if not self._lead.allows(self._in_flight, self._running, crowded):
             return None
         if self._in_flight and self._speculator.waits(self._in_flight[-1], self._running):
             return None

@@ -31,7 +31,7 @@ class Sequence:
         *("prompt_pages", "returned", "passing", "chain", "edits", "repeats", "num_logprobs"),
         *("constrained", "mask", "looks_ahead", "scoring", "scores", "reads_cache", "turn"),
         *("slot", "pages", "scheduled", "inherited", "published", "common", "known", "restored"),
-        *("prefill_end", "snapshot_points", "resumed", "anchor", "pooled", "album"),
+        *("prefill_end", "snapshot_points", "resumed", "anchor", "pooled", "album", "needs_tokens"),
         *("replay", "verifying", "draft", "masks_ahead", "followed", "matches", "by_drafter"),
     )
 
@@ -69,6 +69,8 @@ class Sequence:
         self.mask: bytes | None = None if self.constrained else NO_MASK
         # Whether a step can be built for it before its last token is known.
         self.looks_ahead = not self.constrained and (not self.repeats or self.repeats.looks_ahead)
+        # Whether its sampling depends on its tokens. The device makes up for one unknown at most.
+        self.needs_tokens = self.constrained or bool(self.repeats) or "penalties" in chain.names
 
         # Whatever emitted a token has reported the prompt's scores already.
         self.scoring = request.score_prompt and not emitted

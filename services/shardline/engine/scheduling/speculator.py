@@ -61,7 +61,7 @@ class Speculator:
         if 0 < len(decodes) <= self._most_decodes and all(map(_is_current, decodes)):
             known, wanted = self._choose(decodes, self._rows - builder.decode_rows - len(decodes))
             if self._drafter and wanted:
-                apart = not self._single or any(map(_needs_tokens, wanted))
+                apart = not self._single or any(each.needs_tokens for each in wanted)
                 if apart and any(each.by_drafter or _has_new_page(each) for each in decodes):
                     wanted = {}  # a step of the model is due first
                 drafts = self._drafter.add_passes(builder, wanted) if wanted else {}
@@ -201,11 +201,6 @@ def _is_current(sequence: Sequence) -> bool:
 def _has_new_page(sequence: Sequence) -> bool:
     """If so, what it held may still have to leave for the host, which only such a step sees to."""
     return sequence.scheduled == (len(sequence.pages) - 1) * PAGE_TOKENS
-
-
-def _needs_tokens(sequence: Sequence) -> bool:
-    """Whether the engine must know a draft to say how its rows are sampled."""
-    return sequence.constrained or bool(sequence.repeats) or "penalties" in sequence.chain.names
 
 
 def _after_one(offer: Offer) -> Offer:
