@@ -206,7 +206,7 @@ class Pool:
     def _take(self, tier: Tier, count: int) -> list[int]:
         if tier is self.device:
             self._clear_device(count)
-        return [tier.take() for _ in range(count)]
+        return tier.take(count)
 
     def _clear_device(self, count: int) -> None:
         while self.device.unused < count and (evicted := self.device.evict(self.now)):

@@ -27,7 +27,7 @@ _MOST_ROWS_BYTES = 256 << 20  # of a vector for every token, which travel as one
 
 
 class Scheduler:
-    """The caller sends on every step that `schedule` gives, and returns results in that order."""
+    """The caller sends on steps until `schedule` gives none, and returns results in that order."""
 
     def __init__(self, plan: ReplicaPlan, counters: Counters) -> None:
         self._limits = plan.limits
@@ -46,6 +46,7 @@ class Scheduler:
         self._recurrent = plan.recurrent
         self._gallery = plan.projector and Gallery(plan.projector)
         self._settling: list[Sequence] = []  # ended, but with rows to replay before a snapshot
+        self._unpublished: list[Chunk] = []  # of the last step
         self._alone: Sequence | None = None
         self._in_flight: deque[StepBuilder] = deque()
         self._updates: dict[int, Update] = {}
@@ -113,6 +114,9 @@ class Scheduler:
 
     def schedule(self, now: float) -> Step | None:
         """The tower's slices come between steps, and `complete_slice` takes their answers."""
+        for sequence, _ in self._unpublished:  # only now, so that their step did not wait for it
+            self._cache.publish(sequence)
+        self._unpublished = []
         step = self._schedule_model(now)
         if step is None and self._gallery:
             running = [each for each in self._running if self._alone in (None, each)]
@@ -201,8 +205,7 @@ class Scheduler:
             return None
         for sequence in settling:
             self._cache.release(sequence)
-        for sequence, _ in chunks:
-            self._cache.publish(sequence)
+        self._unpublished = chunks
         self._in_flight.append(builder)
         return step
 

@@ -37,13 +37,14 @@ class Tier:
         """When the coldest item of full worth was last used."""
         return next(iter(self.idle[Worth.FULL].values()), None)
 
-    def take(self) -> int:
-        if self.blank:
-            return self.blank.pop()
-        if fresh := self.fresh:
-            self.fresh = fresh[1:]
-            return fresh.start
-        return self.draining.popleft()
+    def take(self, count: int) -> list[int]:
+        pages = self.blank[: -count - 1 : -1]
+        del self.blank[len(self.blank) - len(pages) :]
+        if missing := count - len(pages):
+            pages += self.fresh[:missing]
+            self.fresh = self.fresh[missing:]
+            pages += [self.draining.popleft() for _ in range(count - len(pages))]
+        return pages
 
     def withdraw(self, item: Item) -> None:
         spent, minor, full = self.idle
