@@ -14,6 +14,7 @@ from shardline.gateway.generation.job import Job, RawPrompt
 from shardline.gateway.text.chat import Chat
 from shardline.gateway.text.errors import RequestError
 from shardline.gateway.text.grammar import Shape, json_shape
+from shardline.gateway.text.tokenizer import are_ids
 
 MAX_N = 128
 MAX_STOPS = 256
@@ -167,6 +168,8 @@ def split_prompts(prompts: Prompts, field: str) -> list[RawPrompt]:
     """A list with token ids in it is one prompt, and any other list holds several."""
     if isinstance(prompts, str):
         return [[prompts]]
+    if are_ids(prompts):
+        return [prompts]
     kinds = set(map(type, prompts))
     if kinds >= {int, list}:
         raise RequestError(field, "cannot mix token ids with lists")

@@ -25,7 +25,7 @@ from shardline.gateway.text.model import TextModel
 from shardline.gateway.text.parsing.reply import Markup
 from shardline.gateway.text.parsing.stops import StopTable
 from shardline.gateway.text.template import Prompt
-from shardline.gateway.text.tokenizer import Ids
+from shardline.gateway.text.tokenizer import Ids, are_ids
 from shardline.model.errors import ModelError
 
 MAX_CHOICES = 1024  # prompts times `n`
@@ -200,8 +200,11 @@ class Preparer:
         sketch = self._constraints.sketch(shape, chat, markup.thinking)
         stops, seed = StopTable(job.stop, check), first_seed(job, self._settings.seed)
         tasks, field = [], sketch.field if sketch else ""
-        for each in encoded:
-            tokens = self._tokenizer.as_list(each.tokens)
+        for prompt, each in zip(prompts, encoded, strict=True):
+            if prompts is job.prompts and job.query is None and are_ids(prompt):
+                tokens = prompt  # which the body keeps anyway
+            else:
+                tokens = self._tokenizer.as_list(each.tokens)
             max_tokens = self._max_tokens(job, len(tokens), context, num_choices)
             for choice in range(job.choices):
                 sampling = replace(base.sampling, seed=(seed + choice) % SEEDS)

@@ -25,6 +25,9 @@ MAX_OBJECTS = 1 << 19  # strings, lists and objects
 BODY_SECONDS = 300.0
 SILENCE_SECONDS = 30.0  # within a body
 
+_SLIGHT_BYTES, _SLIGHT_IDS, _SLIGHT_STRINGS = 8 << 10, 1 << 13, 128
+_ID_BYTES = len("123456, ")
+
 # How msgspec words a failure.
 _PLACE = re.compile(r"(?s)(.*) - at (?:`key` in )?`\$\.?(.*)`")
 _MISSING = re.compile(r"Object missing required field `(.*)`")
@@ -42,6 +45,23 @@ async def read_body(request: Request, claim: Claim) -> bytearray:
     if body.startswith(codecs.BOM_UTF8):
         del body[: len(codecs.BOM_UTF8)]
     return body
+
+
+def is_slight(body: bytearray) -> bool:
+    """Whether a plain prompt in it is prepared in less time than a thread takes to start on it.
+
+    Token ids cost far less than text, so they have an allowance of their own.
+    """
+    if len(body) <= _SLIGHT_BYTES:
+        return True
+    if len(body) > _SLIGHT_IDS * _ID_BYTES + _SLIGHT_BYTES or b"\\" in body:
+        return False
+    *parts, rest = body.split(b'"', 2 * _SLIGHT_STRINGS)
+    if b'"' in rest:
+        return False
+    unquoted = b"".join([*parts[::2], rest])
+    numeric = len(unquoted) - len(unquoted.translate(None, b"0123456789, "))
+    return len(body) - numeric <= _SLIGHT_BYTES and unquoted.count(b",") <= _SLIGHT_IDS
 
 
 def decode_body(body: bytearray, kind: type[T], check: Check = carry_on) -> T:

@@ -34,12 +34,14 @@ class Census:
         return text + _ITEM_BYTES * self.num_commas + _OBJECT_BYTES * self.num_objects
 
     def add(self, chunk: bytes) -> None:
-        text = (self._opening + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+        text = self._opening + chunk
+        if has_escapes := b"\\" in text:  # One byte is found many times as fast as two.
+            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         structure = text.translate(None, _NOT_STRUCTURE)
         quotes = structure.count(b'"')
         self.num_bytes += len(chunk)
         self._num_quotes += quotes - self._opening.count(b'"')
-        self._is_ascii = self._is_ascii and text.isascii() and b"\\u" not in text
+        self._is_ascii = self._is_ascii and text.isascii() and not (has_escapes and b"\\u" in text)
         self._opening = b'"' * (quotes % 2) + b"\\" * text.endswith(b"\\")
 
         marks = np.frombuffer(structure, np.uint8)

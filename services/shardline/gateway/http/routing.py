@@ -4,12 +4,13 @@ FastAPI would describe and validate Pydantic models itself. msgspec does both fr
 and is quick enough to write every token's event on the event loop.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -36,6 +37,13 @@ def json_response(value: object) -> Response:
     return Response(encode(value), media_type="application/json")
 
 
+class _PlainRoute(APIRoute):
+    """Endpoints have no parameters for FastAPI to resolve, so they are called directly."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
+
+
 class Routes:
     def __init__(self, app: FastAPI, prefix: str, has_keys: bool) -> None:
         self.open: set[str] = set()
@@ -43,6 +51,7 @@ class Routes:
         self._paths: set[str] = set()
         self._stems: dict[str, str] = {}  # the paths that end with an id, by what precedes it
         self._app = app
+        app.router.route_class = _PlainRoute
         self._prefix = prefix
         self._has_keys = has_keys
         # Each type, with the object in an operation that is to become its schema.

@@ -1,8 +1,10 @@
 """A GGUF file's vocabulary: text to ids, and ids to bytes."""
 
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any, TypeGuard
 
 import numpy as np
 from gguf import TokenType
@@ -200,6 +202,10 @@ class Tokenizer:
         check: Check = carry_on,
     ) -> Ids:
         """The ids of a request's `field`, which holds texts and ids."""
+        if are_ids(items):
+            tokens = np.frombuffer(array("I", items), np.int32)
+            self.check(tokens.max(), field)
+            return tokens
         runs: list[Ids] = []
         for kind, run in groupby(items, type):
             if kind is str:
@@ -251,6 +257,15 @@ class Tokenizer:
 
     def spell(self, token: int | None) -> str:
         return "" if token is None else self.decode([token])
+
+
+def are_ids(items: Sequence[Any]) -> TypeGuard[list[int]]:
+    """Whether it is a list of at least one id and nothing else. A sum is the quickest test."""
+    try:
+        sum(items)
+    except TypeError:
+        return False
+    return bool(items) and isinstance(items, list)
 
 
 def special_texts(checkpoint: Checkpoint) -> set[str]:

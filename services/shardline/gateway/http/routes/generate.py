@@ -25,7 +25,7 @@ from shardline.gateway.dialects.responses_reply import ResponseResult
 from shardline.gateway.generation.errors import PromptTooLong
 from shardline.gateway.generation.job import Job
 from shardline.gateway.generation.prepare import Pictured, Prepared
-from shardline.gateway.http.body import decode_body, read_body
+from shardline.gateway.http.body import decode_body, is_slight, read_body
 from shardline.gateway.http.census import Census
 from shardline.gateway.http.delivery import Delivery
 from shardline.gateway.http.desk import AUTOLOAD_QUERY, Desk
@@ -36,9 +36,6 @@ from shardline.gateway.models.service import Service
 from shardline.gateway.text.album import Album
 from shardline.gateway.text.chat import Chat
 from shardline.gateway.text.checks import Check, carry_on
-
-# Up to this size, a plain prompt is prepared in less time than a thread takes to start on it.
-_INLINE_BODY_BYTES = 8 << 10
 
 _STREAMING = (
     ("/v1/chat/completions /chat/completions", "Chat", ChatRequest, Completion[ChatChoice]),
@@ -114,7 +111,7 @@ async def _prepare(
     exchange: Exchange = request.state.exchange
     preparer, claim = service.preparer, exchange.claim
     context = service.fleet.context
-    is_small, body_bytes = len(raw) <= _INLINE_BODY_BYTES, claim.size
+    is_small, body_bytes = is_slight(raw), claim.size
 
     def translate(check: Check = carry_on) -> tuple[Body, Job, Album | None]:
         body, album = decode_body(raw, kind, check), service.album()
