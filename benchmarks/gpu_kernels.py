@@ -152,12 +152,17 @@ def label(call: Call) -> str:
     text = f"{call.kernel} {'x'.join(map(str, call.grid))}/{call.threads}"
     if call.kernel == "product":
         units: Any = call.arguments[0]
-        wide = f" {call.arguments[3]} of {units[3]}" if "wide" in call.module.file else ""
-        return f"{text} {macros['FORMATS']} k={32 * units[2]}{wide}"
+        text += f" {macros['FORMATS']} k={32 * units[2]}"
+        if "wide" in call.module.file:
+            shape: Any = call.arguments[-1]
+            text += f" {shape[:3]} of {units[3]}" + " kept" * bool(shape[-1])
     return text
 
 
 def identity(call: Call) -> Any:
+    """A product's last argument has its tuning."""
+    if isinstance(call, Launch) and call.kernel == "product":
+        return label(call), call.module, call.arguments[-1][:5]
     return label(call), getattr(call, "module", None)
 
 
@@ -209,7 +214,7 @@ def main(args: argparse.Namespace) -> None:
             if shapes in seen:
                 continue
             seen.append(shapes)
-            time = device.microseconds(device.program(calls, graph=True))
+            time = device.microseconds(device.program(calls, graph=True), 7)
             rate = f"{1e6 * len(batch.tokens) / time:7.0f} tokens/s"
             bandwidth = f"{read_bytes / time / 1e3:5.0f} GB/s" if len(batch.tokens) == 1 else ""
             print(

@@ -17,6 +17,7 @@ from shardline.kernels.cuda.launch import Launch, Module
 from shardline.kernels.cuda.moves import MOVES
 from shardline.kernels.cuda.stack import CudaStack
 from shardline.kernels.cuda.target import PORTABLE_SHARED_BYTES, Target
+from shardline.kernels.cuda.tuning import Tuning
 from shardline.kernels.formats import NATIVE_TYPES
 from shardline.model.checkpoint import Checkpoint
 from shardline.model.drafter import has_block, open_drafter
@@ -35,7 +36,7 @@ TARGETS = {
 }
 # Macros that choose between paths in the source. The others only set sizes.
 SWITCHES = {"GATED", "ROUTED", "HALVES", "DECODE", "LATENT", "KEY_BITS", "ADDS", "SEVERAL"}
-SWITCHES |= {"EXPERTS"}
+SWITCHES |= {"EXPERTS", "READ_ONCE"}
 SWITCHES |= {"WINDOW", "SINKS", "BIASED", "GROUPS", "OUTER", "WHOLE_PICTURES", "DOWN"}
 
 
@@ -111,7 +112,7 @@ def launched(request, models):
 
 
 @pytest.mark.parametrize("major", [12, 13])
-def test_every_kernel_compiles(launched, major):
+def test_every_kernel_compiles(launched, major, caplog):
     (target, modules), cubins = launched, kept_folder("cubins", sources(), getsource(Compiler))
     compiler = Compiler(nvrtc(major), target, cubins)
     lacking = () if target.warpgroups else ("wide", "chain")
@@ -120,6 +121,18 @@ def test_every_kernel_compiles(launched, major):
     formats = [Module.of("matrix.cu", FORMAT=kind.name) for kind in NATIVE_TYPES]
     for module in dict.fromkeys(modules + formats):
         assert compiler.cubin(module).startswith(b"\x7fELF")
+    assert not caplog.messages
+
+
+def test_products_that_would_run_one_by_one_are_reported(tmp_path, caplog):
+    """Two types in one launch make the largest kernel. With 192 tokens, registers run out."""
+    off = dict.fromkeys(["GATED", "ROUTED", "HALVES", "ADDS", "ACTIVATION", "BIASED"], 0)
+    compiler = Compiler(nvrtc(13), TARGETS["sm_90"], tmp_path)
+    for formats, tokens in ("Q4_K, Q6_K", Tuning.wide_most_tokens), ("Q4_K", 192):
+        sizes = {"TOKENS": tokens, "AHEAD": 4, "SLOT_BYTES": 1728, "STAGES": 2}
+        compiler.cubin(Module.of("wide_product.cu", FORMATS=formats, **off, **sizes))
+    (message,) = caplog.messages
+    assert "serialized" in message and "TOKENS 192" in message
 
 
 def test_a_compiled_kernel_comes_from_the_cache(tmp_path):

@@ -199,3 +199,30 @@ def test_a_nan_spoils_its_own_row_only(subject):
     assert np.isnan(got[4]).all()
     assert np.isfinite(np.delete(got, 4, 0)).all()
     assert not got[6].any()
+
+
+@pytest.mark.parametrize(
+    ("asked", "embeddings"),
+    [([299], False), ([7, 7, 130, 2], False), (range(0, 300, 8), False), ([], True)],
+    ids=["last", "repeated", "many", "embeddings"],
+)
+def test_spared_rows_leave_the_others_as_they_were(subject, asked, embeddings):
+    def model(ops):
+        gate, up = (random_matrix(ops, 1024, 256, seed=i) for i in range(2))
+        norm, down = random_norm(ops, 256), random_matrix(ops, 256, 1024)
+
+        def forward(frame):
+            for spares in False, True:
+                if spares:
+                    ops.spare_other_rows(frame)
+                inner = ops.gated_linear(ops.norm(frame.hidden, norm), gate, up)
+                ops.add_linear(frame, inner, down)
+                ops.release()
+
+        return forward
+
+    batch = Sequences().batch({0: 300}, outputs=outputs(asked), embeddings=embeddings)
+    x, rows = normal(300, 256), slice(None) if embeddings else list(asked)
+    makers = subject.make, ReferenceBackend
+    got, expected = (Runner(make, model, 256).added(batch, x)[rows] for make in makers)
+    assert_close(got, expected, FLOAT_ERROR)

@@ -207,6 +207,10 @@ class Backend(Protocol):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         """`x` is the residual stream or a result of `linear`. The result feeds products only."""
 
+    def spare_other_rows(self, frame: Frame) -> None:
+        """Until `release`, products may leave out the rows of the stream that will not be read:
+        all but those of outputs, unless the batch asks for embeddings."""
+
     def norm_outputs(self, frame: Frame, norm: Norm) -> Tensor:
         """`norm` of the residual rows that the batch's outputs name."""
 

@@ -8,25 +8,32 @@
 
 struct Barrier {
   u16 count, missing;
-  u32 phase;
+  u32 phase : 1, bytes : 31;
 
-  void init(int arrivals) { count = missing = arrivals, phase = 0; }
-  void arrive() {
-    if (--missing == 0) missing = count, phase ^= 1, give_way(true);
+  void init(int arrivals) { count = missing = arrivals, phase = bytes = 0; }
+  void settle() {
+    if (!missing && !bytes) missing = count, phase ^= 1, give_way(true);
   }
+  void arrive() { missing--, settle(); }
+  void arrive_for(u32 more) { bytes += more, arrive(); }
   void arrive_after_copies() { close_copy_group(), finish_copies(0), arrive(); }
-  template <bool READ_ONCE = false>
-  void arrive_with(void* to, const void* from, u32 bytes) {
-    if (((uintptr_t)to | (uintptr_t)from | bytes) % 16) fputs("a copy is misaligned\n", stderr), abort();
-    memcpy(to, from, bytes), arrive();
+  void copy(void* to, const void* from, u32 size, bool = false) {
+    if (((uintptr_t)to | (uintptr_t)from | size) % 16) fputs("a copy is misaligned\n", stderr), abort();
+    memcpy(to, from, size), bytes -= size, settle();
+  }
+  void arrive_with(void* to, const void* from, u32 size, bool = false) {
+    arrive_for(size), copy(to, from, size);
   }
   void wait(u32 parity) {
-    while (*(volatile u32*)&phase == parity) give_way(false);
+    while (((volatile Barrier*)this)->phase == parity) give_way(false);
   }
 };
 
+INLINE bool is_elected() { return threadIdx.x % 32 == 0; }
 INLINE uint4 load_global(const uint4* p) { return *p; }
-INLINE void add_to(float2* p, float2 v) { p->x += v.x, p->y += v.y; }
+INLINE void add_floats(void* p, uint4 bits) {
+  for (int i = 0; i < 4; i++) ((float*)p)[i] += __uint_as_float((&bits.x)[i]);
+}
 template <class T>
 INLINE T load_latest(const T* p) {
   return *p;

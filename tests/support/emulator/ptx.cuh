@@ -12,6 +12,7 @@ INLINE void let_next_kernel_start() {}
 INLINE void wait_for_inputs() {}
 template <int BYTES>
 INLINE void prefetch(const u8*) {}
+INLINE void prefetch(const void*) {}
 
 INLINE float to_float(u16 h) { return _cvtsh_ss(h); }
 INLINE u32 rounded(float a, float b) { return _cvtss_sh(a, 0) | (u32)_cvtss_sh(b, 0) << 16; }
@@ -38,6 +39,7 @@ INLINE u32 pick_bytes(u32 a, u32 b, u32 picks) {
 }
 
 INLINE uint4 stream16(const void* p) { return *(const uint4*)p; }
+INLINE uint4 stream16_once(const void* p) { return *(const uint4*)p; }
 INLINE u8* dynamic_shared() { return shared_memory; }
 INLINE u32 shared_address(const void* p) { return (const u8*)p - shared_memory + 128; }
 INLINE void copy16(void* to, const void* from, int valid = 16) { queue_copy(to, from, valid); }

@@ -34,8 +34,11 @@ class Layer:
         self._halves = [(load.norm(name), half) for name, half in halves.items() if half]
         self._input = TokenInput(load, config, common, keep) if config.input_width else None
 
-    def __call__(self, frame: Frame) -> None:
+    def __call__(self, frame: Frame, final: bool = False) -> None:
+        """Only the head reads the result of a `final` layer."""
         for norm, half in self._halves:
+            if final and isinstance(half, Dense):
+                self._ops.spare_other_rows(frame)
             half(frame, self._ops.norm(frame.hidden, norm))
             self._ops.release()
         if self._input:

@@ -125,8 +125,9 @@ class Shard:
             self._embed(frame)
             if parts:
                 ops.add_features(frame, 0)
+        final = None if self._block else len(self._config.layers) - 1
         for index, layer in self._layers.items():
-            layer(frame)
+            layer(frame, index == final)
             if index + 1 < parts:
                 ops.add_features(frame, index + 1)
         if self._block:

@@ -66,6 +66,9 @@ class CpuOps:
         each = norm.gain, x.width // groups, float(norm.epsilon)
         return self._call("norm", self._like(x), x, each, Tensor(), x.width)
 
+    def spare_other_rows(self, frame: Frame) -> None:
+        """All rows are computed."""
+
     def norm_outputs(self, frame: Frame, norm: Norm) -> Tensor:
         out = self._tensor(frame.hidden.width, per_output=True)
         return self._norm_into(out, frame.hidden, norm)

@@ -18,7 +18,7 @@ from shardline.kernels.cuda.tuning import Tuning
 from shardline.kernels.cuda.wgmma import WIDE_EXTRA_BYTES, WIDE_THREADS
 from shardline.kernels.records import WINDOW_SLACK
 
-_STORE_WARPS = 4
+_STORE_WARPS, _RESIDENT_STORE_WARPS = 4, 32
 _MERGE_WARP_BYTES = 4 * (128 + 2)
 _DECODE_STAGES = 4  # even if fewer blocks then fit
 _BLOCK_BYTES = 1024  # of shared memory, which the driver takes for each
@@ -114,11 +114,15 @@ class Attention:
         recorder, shape, q = self._recorder, pages.shape, heads[0]
         count = q.width // shape.value_width
         queries = Queries(recorder.arena.take(2 * q.rows * count * shape.key_width), q.rows, count)
-        warps = count + shape.heads * (0 if heads[2] is None else 1 if shape.latent else 2)
+        # With heads to spare, a warp takes several, which share the row's tables and sines.
+        many = q.rows * count >= 2 * _RESIDENT_STORE_WARPS * recorder.target.multiprocessors
+        run = self._tuning.store_heads if many and shape.key_width <= 128 else 1
+        cached = 0 if heads[2] is None else 1 if shape.latent else 2
+        warps = ceil_div(count, run) + cached * ceil_div(shape.heads, run)
         down, across = rope.sections
         sections = {"DOWN": down, "ACROSS": across} if down or across else {}
         recorder.launch(
-            shape.module("store.cu", **sections),
+            shape.module("store.cu", RUN=run, **sections),
             "store",
             (q.rows, ceil_div(warps, _STORE_WARPS), 1),
             32 * _STORE_WARPS,
@@ -203,7 +207,8 @@ class Attention:
             recorder, shape = self._recorder, pages.shape
             grid = ceil_div(bucket.rows, PAGE_TOKENS), shape.heads, 1
             pool = self._pool(pages, bucket.rows)
-            recorder.launch(shape.module("store.cu"), "slide", grid, 256, pool, recorder.step)
+            module = shape.module("store.cu", RUN=1)
+            recorder.launch(module, "slide", grid, 256, pool, recorder.step)
 
     def _pool(self, pages: Pages, rows: int) -> Argument:
         shape, scratch = pages.shape, 0

@@ -13,7 +13,7 @@ from shardline.kernels.cuda.attention import Pages, PageShape, Queries
 from shardline.kernels.cuda.chain import Phase, Routing
 from shardline.kernels.cuda.drafting import Journal, Trail
 from shardline.kernels.cuda.matrix import Matrix, load_matrix
-from shardline.kernels.cuda.products import Picks
+from shardline.kernels.cuda.picks import Picks
 from shardline.kernels.cuda.router import route
 from shardline.kernels.cuda.rows import add_features, gated_norm, group_norm, look_up, soft_cap
 from shardline.kernels.cuda.runner import Runner
@@ -87,6 +87,9 @@ class CudaBackend(Runner):
 
     def norm(self, x: Floats, norm: Norm) -> Operand:
         return self._residual.operand(x, norm, is_hidden=x.pointer == self._hidden.ptr)
+
+    def spare_other_rows(self, frame: Frame) -> None:
+        self._products.launch.only_kept_rows = frame.bucket.prefill
 
     def norm_outputs(self, frame: Frame, norm: Norm) -> Operand:
         self._residual.settle(frame.hidden)

@@ -2,7 +2,9 @@
 
 import ctypes
 import hashlib
+import logging
 import os
+import re
 import tempfile
 from collections.abc import Iterable
 from functools import cache
@@ -15,6 +17,8 @@ from shardline.kernels.cuda import wgmma
 from shardline.kernels.cuda.launch import Module
 from shardline.kernels.cuda.records import c_header
 from shardline.kernels.cuda.target import Target
+
+log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "src"
 
@@ -65,9 +69,12 @@ class Compiler:
         architecture = f"sm_{self._target.capability}{'a' * self._target.warpgroups}"
         options = [f"-arch={architecture}", "-std=c++17", "-default-device"]
         try:
-            if self._nvrtc.nvrtcCompileProgram(program, len(options), _strings(options)):
-                log = self._result(program, "ProgramLog").decode()
-                raise RuntimeError(f"NVRTC could not compile:\n{source}{log}")
+            failed = self._nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
+            report = self._result(program, "ProgramLog").decode()
+            if failed:
+                raise RuntimeError(f"NVRTC could not compile:\n{source}{report}")
+            if slow := re.search("Potential Performance Loss: (.*)", report):
+                log.warning("A kernel will be slow: %s. Its source is %r", slow[1], source)
             return self._result(program, "CUBIN")
         finally:
             self._nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

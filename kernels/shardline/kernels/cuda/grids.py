@@ -17,8 +17,8 @@ _MOST_SPLITS = 8
 _WARP_TIME, _MULTIPROCESSOR_TIME, _MEMORY_TIME = 1.1, 0.085, 0.105
 _SPLIT_TIME = 0.15  # that each further partial sum costs its reader
 # For `wide_product.cu`, in the time that one token takes through a slab: decoding the slab, which
-# runs beside the products; what does not; and storing one token's sums.
-_DECODE_TOKENS, _SLAB_TOKENS, _STORE_SLABS = 64, 12, 2
+# runs beside half of the products; and storing one token's sums.
+_DECODE_TOKENS, _STORE_SLABS = 80, 2
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,7 @@ def wide_grid(
 
     def time(grid: Grid) -> float:
         own_slabs = ceil_div(slabs, grid.splits)
-        each = (
-            own_slabs * (max(grid.tokens, _DECODE_TOKENS) + _SLAB_TOKENS)
-            + _STORE_SLABS * grid.tokens
-        )
+        each = own_slabs * (_DECODE_TOKENS + grid.tokens / 2) + _STORE_SLABS * grid.tokens
         # The reader's trip through each further part.
         reading = (
             (grid.splits - 1) * _STORE_SLABS * grid.tokens * grid.size / grid.splits / processors

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
 from shardline.kernels.backend import Norm
@@ -15,40 +15,17 @@ from shardline.kernels.cuda.grids import (
     staged_grid,
     wide_grid,
 )
-from shardline.kernels.cuda.launch import Argument, Gemm, Module, ceil_div, round_up
-from shardline.kernels.cuda.matrix import TILE_WEIGHTS, Matrix, tile_bytes
+from shardline.kernels.cuda.launch import Gemm, ceil_div, round_up
+from shardline.kernels.cuda.matrix import TILE_WEIGHTS, Matrix
+from shardline.kernels.cuda.picks import Picks
+from shardline.kernels.cuda.product_launches import Product, ProductLauncher, most_warps
 from shardline.kernels.cuda.recorder import ROWS, Recorder
 from shardline.kernels.cuda.tensors import SPAN, Arena, Floats, Operand
 from shardline.kernels.cuda.tuning import Tuning
-from shardline.kernels.cuda.wgmma import WIDE_EXTRA_BYTES, WIDE_THREADS
 
 # A gated product is stored this much smaller, which lets halves hold outliers of 4 million.
 _GATED_SCALE = 64.0
 _MAX_EXPANDED_BYTES = 512 << 20  # of one matrix as halves; a larger one never goes to cuBLAS
-_MAX_SEGMENTS = 4
-EXPERT_TILE_BYTES = 12
-_STAGES = 3
-_HALF_HEADERS_BYTES = 32  # at most; a slab with its headers is this much more than half a tile
-_WIDE_TILE_BYTES = 3500  # past this, two slabs of weights no longer fit in 128 registers
-
-
-@dataclass(frozen=True)
-class Picks:
-    """What `route.cu` leaves. A pair is choice * rows + row."""
-
-    tiles: int
-    pairs: int
-    weights: int
-    rows: int
-    used: int
-    max_tiles: int
-    tile_tokens: int
-    experts: range  # that a product covers
-    foretold: bool = False  # whether the kernel before the product has waited for these
-
-    @property
-    def argument(self) -> tuple[int, ...]:
-        return self.tiles, self.pairs, self.weights, self.experts.start, self.experts.stop
 
 
 class Products:
@@ -56,12 +33,13 @@ class Products:
         self._recorder, self._tuning = recorder, tuning
         self._multiprocessors = recorder.target.multiprocessors
         self.expanded = Arena()  # one matrix at a time, as halves for cuBLAS
+        self.launch = ProductLauncher(recorder, tuning)
 
     def expert_tile_tokens(self, rows: int, fair_share: float) -> int:
         """Room for half as many again as an expert's fair share, which few exceed."""
         tokens = min(math.ceil(1.5 * fair_share), rows)
         if self._has_wide_experts(rows, fair_share):
-            return self._wide_tokens(tokens)
+            return self.launch.wide_tokens(tokens)
         return self._tile_tokens(tokens)
 
     def linear(
@@ -78,14 +56,14 @@ class Products:
         else:
             grid = self._grid(x, matrices, may_split=not whole)
             out = arena.floats(x.rows, width, grid.splits)
-            self._launch(x, matrices, grid, out)
+            self.launch(Product(x, matrices, grid, out))
         return [out.columns(at, matrix.rows) for at, matrix in zip(starts, matrices, strict=True)]
 
     def add_in_place(self, x: Operand, matrix: Matrix, hidden: Floats) -> bool:
         """Returns whether it could, which saves the next norm half its trips to memory."""
         grid = self._grid(x, [matrix], may_split=True)
         if able := x.wide and grid.splits == 1:
-            self._launch(x, [matrix], grid, hidden, adds=True)
+            self.launch(Product(x, [matrix], grid, hidden, adds=True))
         return able
 
     def gated(self, x: Operand, gate: Matrix, up: Matrix) -> Operand:
@@ -98,7 +76,7 @@ class Products:
         if idle or self._wants_cublas(x, [gate, up]):
             return self._gate(x, gate, *self.linear(x, [gate, up], self._recorder.arena))
         out = self._inner(x, gate.rows)
-        self._launch(x, [gate, up], grid, out, gated=True)
+        self.launch(Product(x, [gate, up], grid, out, gated=True))
         return out
 
     def gated_input(
@@ -126,7 +104,7 @@ class Products:
             floats, halves = (out, None) if isinstance(out, Floats) else (None, out)
             recorder.chain(Phase(x, [matrix], floats, halves, Layout.BY_HEAD))
         else:
-            self._launch(x, [matrix], self._grid(x, [matrix]), out)
+            self.launch(Product(x, [matrix], self._grid(x, [matrix]), out))
         return out
 
     def chained_experts(
@@ -178,10 +156,6 @@ class Products:
         """The tile for a matrix that this many tokens go through."""
         return min(max(1 << (tokens - 1).bit_length(), 8), self._tuning.staged_most_tokens)
 
-    def _wide_tokens(self, tokens: int) -> int:
-        """There are two sizes to compile. The smaller has room for more stages."""
-        return 64 if tokens <= 64 else self._tuning.wide_most_tokens
-
     def _inner(self, x: Operand, width: int, used: int = 1) -> Operand:
         return self._recorder.arena.operand(used * x.rows, width, _GATED_SCALE, x.wide)
 
@@ -197,7 +171,7 @@ class Products:
         """Two stacks are a gate and an up matrix."""
         gated = len(stacks) == 2
         grid = self._grid(x, stacks, gated=gated, picks=picks)
-        self._launch(x, stacks, grid, out, gated=gated, picks=picks)
+        self.launch(Product(x, stacks, grid, out, gated=gated, picks=picks))
 
     def _wants_cublas(self, x: Operand, matrices: Sequence[Matrix]) -> bool:
         many = x.rows >= self._tuning.cublas_least_tokens and not x.wide
@@ -239,94 +213,4 @@ class Products:
         work = tiles, streams, segments[0].slabs, may_split
         if tokens > DIRECT_TOKENS:
             return staged_grid(tokens, *work, self._tuning, self._multiprocessors)
-        return direct_grid(*work, _most_warps(segments), self._multiprocessors)
-
-    def _launch(
-        self,
-        x: Operand,
-        matrices: Sequence[Matrix],
-        grid: Grid,
-        out: Floats | Operand,
-        *,
-        gated: bool = False,
-        picks: Picks | None = None,
-        adds: bool = False,
-    ) -> None:
-        formats = [matrix.format for matrix in matrices]
-        if not gated:
-            formats = sorted(set(formats))
-        segments: list[Argument] = [(0, 0, 0, 0, 0)] * _MAX_SEGMENTS
-        for i, matrix in enumerate(matrices):
-            first_column = sum(earlier.padded_rows for earlier in matrices[:i])
-            place = formats.index(matrix.format), sum(grid.blocks[:i]), first_column
-            segments[i] = matrix.pointer, matrix.row_tiles, *place
-        routing = picks.argument if picks else (0, 0, 0, 0, 0)
-        inputs = x.argument, x.rows, matrices[0].units, grid.tokens, ceil_div(x.rows, grid.tokens)
-        tables = [m.bias.ptr if m.bias else 0 for m in (matrices[0], matrices[-1])]
-        biases = *tables, 1 / x.scale
-        arguments: tuple[Argument, ...] = (
-            (*inputs, out.pointer, out.stride, out.rows * out.stride, routing),
-            tuple(segments),
-            x.scale / out.scale if isinstance(out, Operand) else x.scale,
-        )
-        macros: dict[str, int | str] = {"FORMATS": ", ".join(formats), "GATED": gated}
-        macros |= {"ROUTED": picks is not None, "HALVES": isinstance(out, Operand), "ADDS": adds}
-        macros |= {"ACTIVATION": matrices[0].activation * gated, "BIASED": all(tables)}
-        if x.wide:
-            self._launch_wide(grid, formats, macros, arguments, biases)
-            return
-        t, staged = self._tuning, grid.tokens > DIRECT_TOKENS
-        module = Module.of(
-            "product.cu",
-            **macros,
-            TOKENS=grid.tokens,
-            WARPS=grid.warps if staged else _most_warps(matrices),
-            STAGES=_STAGES,
-            FORETOLD=bool(picks and picks.foretold),
-            AHEAD=t.staged_ahead if staged else t.direct_ahead,
-        )
-        shape = (grid.tiles, sum(grid.blocks), grid.splits), 32 * grid.warps
-        size = self._shared_bytes(grid) if staged else 0
-        self._recorder.launch(
-            module, "product", *shape, *arguments, biases, shared_bytes=size, needs_cache=True
-        )
-
-    def _launch_wide(
-        self,
-        grid: Grid,
-        formats: Sequence[str],
-        macros: dict[str, int | str],
-        arguments: Sequence[Argument],
-        biases: Argument,
-    ) -> None:
-        tokens = self._wide_tokens(grid.tokens)
-        slot = round_up(max(map(tile_bytes, formats)) // 2 + _HALF_HEADERS_BYTES, 16)
-        stage = 2 * SPAN * tokens + 2 * WIDE_WARPS * slot
-        stages = min((self._recorder.target.shared_bytes - WIDE_EXTRA_BYTES) // stage, 8)
-        module = Module.of(
-            "wide_product.cu",
-            **macros,
-            TOKENS=tokens,
-            AHEAD=self._tuning.wide_ahead,
-            SLOT_BYTES=slot,
-            STAGES=stages,
-        )
-        self._recorder.launch(
-            *(module, "product", (min(grid.size, self._multiprocessors), 1, 1), WIDE_THREADS),
-            *(*arguments, (grid.tiles, sum(grid.blocks), grid.splits), biases),
-            shared_bytes=stages * stage + WIDE_EXTRA_BYTES,
-        )
-
-    def _shared_bytes(self, grid: Grid) -> int:
-        """Blocks that start early go wherever there is room, and would pile up on a few
-        multiprocessors. Asking for more memory than they need spreads them evenly."""
-        target, needed = self._recorder.target, 2 * SPAN * grid.tokens * _STAGES
-        if not target.hopper:
-            return needed
-        fair_share = max(ceil_div(grid.size, self._multiprocessors), 2)
-        return max(needed, target.shared_bytes // (fair_share + 1))
-
-
-def _most_warps(matrices: Sequence[Matrix]) -> int:
-    """That a multiprocessor's registers hold, in a product of 8 tokens."""
-    return 8 if any(tile_bytes(matrix.format) > _WIDE_TILE_BYTES for matrix in matrices) else 16
+        return direct_grid(*work, most_warps(segments), self._multiprocessors)

@@ -68,6 +68,8 @@ class Step(NamedTuple):
     places: Annotated[int, "const Place*"] = 0  # null if all rows are plain
     pictured: Annotated[int, "const int*"] = 0
     num_pictured: Long = 0
+    kept: Annotated[int, "const int*"] = 0  # the rows whose last states are read
+    num_kept: Long = 0
 
 
 def c_header() -> str:

@@ -4,7 +4,8 @@ from shardline.kernels.backend import Router
 from shardline.kernels.cuda.chain import Routing
 from shardline.kernels.cuda.chain_launches import router_argument
 from shardline.kernels.cuda.launch import Module, ceil_div
-from shardline.kernels.cuda.products import EXPERT_TILE_BYTES, Picks, Products
+from shardline.kernels.cuda.picks import EXPERT_TILE_BYTES, Picks
+from shardline.kernels.cuda.products import Products
 from shardline.kernels.cuda.recorder import Recorder
 from shardline.kernels.cuda.tensors import Floats
 

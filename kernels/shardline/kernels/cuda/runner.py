@@ -131,6 +131,7 @@ class Runner:
     def release(self) -> None:
         self._recorder.catch_up()
         self._recorder.arena.release()
+        self._products.launch.only_kept_rows = False
 
     def _make_programs(self, forward: Forward, progress: Callable[[], None]) -> Programs:
         self._load_kernels(progress)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.kernels.backend import MOST_ATTENTION_KINDS
-from shardline.kernels.batch import PAGE_TOKENS, Batch, Limits, Records
+from shardline.kernels.batch import PAGE_TOKENS, Batch, Ints, Limits, Records
 from shardline.kernels.cuda.launch import round_up
 from shardline.kernels.cuda.records import Row, Step
 from shardline.kernels.cuda.spans import SpanCutter, enumerate_runs, find_shared_starts
@@ -109,6 +109,7 @@ class StepTables:
         how = shared, bucket.cuts_prefill, bucket.is_brief
         kinds = [cutter.cut(batch, *how) for cutter in self._cutters or [SpanCutter()]]
         outputs, edits = _own_edits(batch)
+        kept = _kept_rows(batch)
         tables: dict[str, NDArray[Any]] = {
             "rows": _rows(batch),
             "sequences": batch.sequences,
@@ -118,6 +119,7 @@ class StepTables:
             "masks": batch.masks,
             "filters": batch.filters,
             "repeats": batch.repeats,
+            "kept": kept,
         }
         if len(batch.places):
             tables |= {"places": batch.places, "pictured": batch.pictured}
@@ -137,6 +139,7 @@ class StepTables:
                 num_outputs=len(outputs),
                 mask_words=batch.masks.shape[1],
                 num_pictured=len(batch.pictured),
+                num_kept=len(kept),
             )
             for spans in kinds
         )
@@ -166,6 +169,12 @@ def _rows(batch: Batch) -> Records:
     rows["cell"] = pages * PAGE_TOKENS + positions % PAGE_TOKENS
     rows["ends_chunk"] = (offsets > 0) & (offsets + 1 == sequences["count"][owners])
     return rows
+
+
+def _kept_rows(batch: Batch) -> Ints:
+    """Each once, though several outputs may name it."""
+    rows = range(len(batch.tokens)) if batch.embeddings else {*batch.outputs["row"].tolist()}
+    return np.fromiter(rows, np.int32)
 
 
 def _own_edits(batch: Batch) -> tuple[Records, Records]:

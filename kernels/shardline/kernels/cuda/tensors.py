@@ -8,6 +8,7 @@ from shardline.kernels.cuda.launch import round_up
 SPAN = 128
 NO_FLOATS, NO_OPERAND = (0, 0, 0, 0, 0), (0, 0, 0)
 _ALIGNMENT = 256
+_SWIZZLED_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,10 @@ class Operand:
 
     @property
     def stride(self) -> int:
-        return round_up(self.width, SPAN)
+        """From row to row, or in a wide one from span to span."""
+        return (
+            SPAN * round_up(self.rows, _SWIZZLED_ROWS) if self.wide else round_up(self.width, SPAN)
+        )
 
     @property
     def argument(self) -> tuple[int, ...]:
@@ -95,7 +99,7 @@ class Arena:
         return Floats(self.take(origin.size), rows, width, width, parts, 0, origin)
 
     def operand(self, rows: int, width: int, scale: float = 1.0, wide: bool = False) -> Operand:
-        origin = Origin(2 * rows * round_up(width, SPAN))
+        origin = Origin(2 * round_up(rows, _SWIZZLED_ROWS if wide else 1) * round_up(width, SPAN))
         return Operand(self.take(origin.size), rows, width, scale, wide, origin)
 
     def release(self) -> None:

@@ -22,9 +22,14 @@ class Tuning:
     wide_least_expert_tokens: int = 16  # in a fair share
     wide_ahead: int = 4
     wide_most_tokens: int = 160
+    wide_band_tiles: int = 8  # of tokens, that run together
+    # Of experts' weights, asked for while the router runs: the first of so many pieces of each row
+    likely_megabytes: int = 24
+    likely_pieces: int = 2
     # Matrices in host memory
     crossover_rows: int | None = None  # through one, past which it is streamed; None measures it
     # Attention
+    store_heads: int = 4  # for each warp, in a step of many rows; a power of two
     decode_blocks_per_multiprocessor: int = 4
     decode_most_stages: int = 8
     prefill_row_warps: int = 4

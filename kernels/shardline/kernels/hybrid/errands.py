@@ -14,7 +14,7 @@ from shardline.kernels.cpu.library import Library
 from shardline.kernels.cpu.program import Program, pack
 from shardline.kernels.cpu.structs import BLOCK, BLOCK_BYTES
 from shardline.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
-from shardline.kernels.cuda.products import EXPERT_TILE_BYTES, Picks
+from shardline.kernels.cuda.picks import EXPERT_TILE_BYTES, Picks
 from shardline.kernels.cuda.recorder import Recorder
 from shardline.kernels.cuda.tensors import NO_FLOATS, NO_OPERAND, Arena, Floats, Operand
 from shardline.kernels.hybrid.matrix import HostMatrix

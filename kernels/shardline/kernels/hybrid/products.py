@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from shardline.kernels.cuda.grids import DIRECT_TOKENS
 from shardline.kernels.cuda.matrix import Matrix
-from shardline.kernels.cuda.products import Picks, Products
+from shardline.kernels.cuda.picks import Picks
+from shardline.kernels.cuda.products import Products
 from shardline.kernels.cuda.recorder import Recorder
 from shardline.kernels.cuda.tensors import Arena, Floats, Operand
 from shardline.kernels.cuda.tuning import Tuning

@@ -145,6 +145,9 @@ class ReferenceBackend:
         scale = np.sqrt(np.mean(heads * heads, -1, keepdims=True) + norm.epsilon)
         return np.reshape(heads / scale * norm.gain, x.shape)
 
+    def spare_other_rows(self, frame: Frame) -> None:
+        """All rows are computed."""
+
     def norm_outputs(self, frame: Frame, norm: Norm) -> Array:
         return self.norm(frame.hidden[frame.batch.outputs["row"]], norm)
 

@@ -17,7 +17,7 @@ INLINE void multiply_slab(float (&sums)[4], u32 format, const u8* chunk, int sla
   Slab<First> own;
   UNROLL for (int i = 0; i < 4; i++) {
     if (i == 0 || First::WORDS > 6)  // registers have no room for all of such a slab
-      own.template load<true>(chunk, slab, lane_id()), pin(sums[0]);
+      own.template load<SHARED>(chunk, slab, lane_id()), pin(sums[0]);
     uint4 upper = First::decode(own.unit(0), i), lower = First::decode(own.unit(1), i);
     mma(sums, upper.x, lower.x, upper.y, lower.y, x[i].x, x[i].y);
     mma(sums, upper.z, lower.z, upper.w, lower.w, x[i].z, x[i].w);

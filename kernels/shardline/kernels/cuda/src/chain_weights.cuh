@@ -60,7 +60,7 @@ class Loader {
     const u8* from = source.tiles + (i64)own_tile * source.tile_bytes;
     if (!hurries) limit_flight(end);
     if (run)
-      shared.full[slot].arrive_with<true>(target, from, run * source.tile_bytes);
+      shared.full[slot].arrive_with(target, from, run * source.tile_bytes, true);
     else if (lane_id() < CHUNK_TILES)
       shared.full[slot].arrive();
     issued++, head += bytes;

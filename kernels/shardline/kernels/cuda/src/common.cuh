@@ -80,21 +80,26 @@ struct Floats {
 
 // What a product reads: rows of halves, padded to spans of 128. In a span, the lane with t = 0..3
 // multiplies columns 32t..32t + 31, eight at a time; its eights are stored between those of the
-// other three lanes, so that the four read 64 adjacent bytes. A `wide` one is for `wgmma`, which
-// takes the lanes' columns in turns of two.
+// other three lanes, so that the four read 64 adjacent bytes.
+//
+// A `wide` one is for `wgmma`, which takes the lanes' columns in turns of two. Each span of all its
+// rows is one `swizzled` tile, which the copy engine can bring as it is. `stride` is between those.
 struct Operand {
   u16* data;
   i64 stride, wide;
 
   INLINE u16* at(int row, int column) const {
-    int place = wide ? (column & 6) << 2 | (column & 0x60) >> 4 : column & 6 | (column & 0x60) >> 2;
-    return data + row * stride + (column & ~0x7e | (column & 0x18) << 2 | place);
+    int eight = column & 1 | (column & 0x18) << 2;
+    if (!wide)
+      return data + row * stride + (column & ~0x7f | eight | column & 6 | (column & 0x60) >> 2);
+    u32 place = eight | (column & 6) << 2 | (column & 0x60) >> 4;
+    return data + (column >> 7) * stride + (swizzled<128>(row, 0) ^ swizzled<128>(0, place));
   }
 
   INLINE void set_four(int row, int column, float4 v) const {
     u32 *first = (u32*)at(row, column), a = to_half2(v.x, v.y), b = to_half2(v.z, v.w);
     if (wide)
-      first[0] = a, first[4] = b;
+      *first = a, *(u32*)((i64)first ^ 16) = b;
     else
       *(uint2*)first = make_uint2(a, b);
   }
@@ -111,7 +116,9 @@ INLINE uint4 to_fragment(const float (&a)[4], const float (&b)[4]) {
   return make_uint4(to_half2(a[0], a[1]), to_half2(a[2], a[3]), to_half2(b[0], b[1]),
                     to_half2(b[2], b[3]));
 }
-INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(fminf(-x, 80.f))); }
+INLINE float sigmoid(float x) {
+  return __fdividef(1.f, 1.f + fast_exp2(fminf(-1.44269504f * x, 115.f)));
+}
 INLINE float silu(float x) { return x * sigmoid(x); }
 
 INLINE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }

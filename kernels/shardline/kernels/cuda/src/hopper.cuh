@@ -22,21 +22,27 @@ struct Barrier {
                  : "memory");
   }
 
-  // Arrives, and has the phase last until the copy engine has brought these bytes.
-  // Those that are READ_ONCE are the first to leave L2.
-  template <bool READ_ONCE = false>
-  INLINE void arrive_with(void* to, const void* from, u32 bytes) {
+  // Arrives, and has the phase last until the copy engine has brought so many bytes.
+  INLINE void arrive_for(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Some of those bytes. Those that are read `once` are the first to leave L2.
+  INLINE void copy(void* to, const void* from, u32 bytes, bool once = false) {
     i64 policy;
-    if (READ_ONCE)
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    if (once) policy = leave_first();
     asm volatile(
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;\n"
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
         "[%1], [%2], %3, [%0], %4;" ::"r"(shared_address(this)), "r"(shared_address(to)), "l"(from),
         "r"(bytes), "l"(policy)
         : "memory");
+  }
+
+  INLINE void arrive_with(void* to, const void* from, u32 bytes, bool once = false) {
+    arrive_for(bytes), copy(to, from, bytes, once);
   }
 
   // Until the phase of this parity is over.
@@ -48,6 +54,14 @@ struct Barrier {
         : "memory");
   }
 };
+
+// True in one lane of a whole warp. The assembler then needs no loop over the lanes for a bulk copy.
+INLINE bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred own; elect.sync _|own, 0xffffffff; selp.b32 %0, 1, 0, own; }"
+               : "=r"(elected));
+  return elected;
+}
 
 INLINE uint4 load_global(const uint4* p) {
   uint4 r;
@@ -83,8 +97,10 @@ INLINE void send(float2* p, float2 v) {
 // Between two looks at such a word. The trip to L2 is long enough.
 INLINE void pause() {}
 
-INLINE void add_to(float2* p, float2 v) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(p), "f"(v.x), "f"(v.y) : "memory");
+INLINE void add_floats(void* p, uint4 bits) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(bits.x), "r"(bits.y),
+               "r"(bits.z), "r"(bits.w)
+               : "memory");
 }
 
 // Between ordinary writes to shared memory, and the tensor cores' or the copy engine's use of it.

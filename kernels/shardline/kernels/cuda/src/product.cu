@@ -12,6 +12,12 @@
 #include "product.cuh"
 
 constexpr bool STAGED = TOKENS > 8;
+constexpr Source SOURCE = READ_ONCE ? GLOBAL_ONCE : GLOBAL;
+
+// Where token i's activations start, in pieces of 16 bytes.
+INLINE u32 x_piece(const Arguments& a, const Tokens& tokens, int i) {
+  return tokens.x_row(a, i) * ((u32)a.x.stride / 8) + 16 * tokens.first_span(a);
+}
 
 #if TOKENS == 8
 // Activations for 8 tokens: each lane reads its own, a slab at a time.
@@ -22,7 +28,7 @@ struct Activations {
 
   INLINE Activations(const Arguments& a, const Tokens& tokens, u32 begin, u32 end) {
     int token = lane_id() / 4, unit = lane_id() % 4;
-    own = (const uint4*)a.x.data + tokens.x_piece(a, token) + unit;
+    own = (const uint4*)a.x.data + x_piece(a, tokens, token) + unit;
     own_slabs = token < tokens.count ? min(((u32)a.units - unit + 3) / 4, end) : 0;
     expect(begin);
   }
@@ -51,7 +57,7 @@ struct Activations {
     x = (const uint4*)a.x.data + threadIdx.x % 16;
     own_slabs = ((u32)a.units - threadIdx.x % 4 + 3) / 4;
     UNROLL for (int r = 0; r < ROUNDS; r++)
-      sources[r] = tokens.x_piece(a, r * AT_ONCE + threadIdx.x / 16);
+      sources[r] = x_piece(a, tokens, r * AT_ONCE + threadIdx.x / 16);
     UNROLL for (int s = 0; s < STAGES - 1; s++)
       fetch(begin + s);
   }
@@ -116,7 +122,11 @@ INLINE void multiply(Sums& sums, const Arguments& args, const Tokens& tokens, co
   auto fetch_ahead = [&](u32 slab) {
     if (slab < end) Slab<A>::fetch_ahead(a, slab), Slab<B>::fetch_ahead(b, slab);
   };
-  if (begin < end) next_a.load(a, begin, lane_id()), next_b.load(b, begin, lane_id());
+  auto load = [&](u32 slab) {
+    next_a.template load<SOURCE>(a, slab, lane_id());
+    next_b.template load<SOURCE>(b, slab, lane_id());
+  };
+  if (begin < end) load(begin);
   for (int d = 1; d <= AHEAD; d++) fetch_ahead(begin + d * stride);
   if (!ROUTED || FORETOLD) wait_for_inputs();
 
@@ -128,7 +138,7 @@ INLINE void multiply(Sums& sums, const Arguments& args, const Tokens& tokens, co
     x.enter(slab);
     if (u32 next = slab + stride; next < end) {
       x.expect(next);
-      next_a.load(a, next, lane_id()), next_b.load(b, next, lane_id());
+      load(next);
       if (AHEAD) fetch_ahead(next + AHEAD * stride);
     }
     // An expert's last tile is half empty on average.
@@ -157,20 +167,54 @@ INLINE void gather(Sums& sums) {
 
 INLINE void store(const Sums& sums, const Biases& biases, const Arguments& a, const Tokens& tokens,
                   int first_column, float scale) {
+  float* part = (float*)a.out + blockIdx.z * a.part_stride;
   UNROLL for (int n = 0; n < 2 * EIGHTS; n++) {
     if (own_token(n) >= tokens.count) continue;
     int row = tokens.out_row(own_token(n));
-    store_token(sums, biases, n, a, blockIdx.z, row, first_column, scale * weight_of(a, row));
+    float factor = scale * weight_of(a, row);
+    UNROLL for (int t = 0; t < (GATED ? 1 : 2); t++) {
+      int column = first_column + 16 * t + lane_id() / 4 * 2;
+      float x = finished(sums, biases, t, n, 0) * factor;
+      float y = finished(sums, biases, t, n, 1) * factor;
+      if (HALVES)
+        *(u32*)Operand{(u16*)a.out, a.out_stride}.at(row, column) = to_half2(x, y);
+      else
+        *(float2*)(part + row * a.out_stride + column) = make_float2(x, y);
+    }
   }
 }
 
+// The first `bytes` of every expert's first `row_tiles`, shared among the first `blocks`.
+struct Likely {
+  i64 experts, row_tiles, bytes, blocks;
+};
+
+// Memory idles until the router is done. With many rows, nearly every expert will be due.
+INLINE void fetch_likely(const Arguments& a, const Segments& segments, const Likely& likely) {
+  u32 block = blockIdx.y * gridDim.x + blockIdx.x, warps = blockDim.x / 32;
+  u32 experts = likely.experts, count = 2 * experts * likely.row_tiles, blocks = likely.blocks;
+  if (block >= blocks) return;
+  with_formats<FORMATS>(0, [&](auto gate, auto up) {
+#pragma unroll 1
+    for (u32 i = block * warps + warp_id(); i < count; i += blocks * warps) {
+      i64 tile = i / 2 % experts * segments.of[0].row_tiles + i / 2 / experts;
+      const u8* start = i % 2 ? segments.of[1].tiles + tile * up.row_tile_bytes(a.units)
+                              : segments.of[0].tiles + tile * gate.row_tile_bytes(a.units);
+#pragma unroll 1
+      for (u32 at = 64 * lane_id(); at < (u32)likely.bytes; at += 64 * 32) prefetch(start + at);
+    }
+  });
+}
+
 KERNEL __launch_bounds__(32 * WARPS, 1)
-    product(Arguments args, Segments segments, float scale, BiasTables tables) {
+    product(Arguments args, Segments segments, float scale, BiasTables tables, Likely likely) {
+  if constexpr (ROUTED && GATED) fetch_likely(args, segments, likely);
   // After a GATED product of experts, the next one is FORETOLD its picks: the router is done before
   // it starts. So it too loads weights while it waits.
   if (ROUTED && !FORETOLD) wait_for_inputs();
   let_next_kernel_start();
-  Tokens tokens = find_tokens(args, blockIdx.x);
+  Tokens tokens =
+      ROUTED ? routed_tokens(args, expert_tile(args, blockIdx.x)) : dense_tokens(args, blockIdx.x);
   if (tokens.count <= 0) return wait_for_inputs();
 
   Segment segment = find_segment(segments, blockIdx.y);
@@ -180,7 +224,7 @@ KERNEL __launch_bounds__(32 * WARPS, 1)
   bool spare = own_tile >= segment.row_tiles;
   i64 tile = tokens.group * segment.row_tiles + (spare ? 0 : own_tile);
 
-  Biases biases(tables, tile);
+  Biases biases(tables, 8 * tile + lane_id() / 4, 8 * (tile + !GATED) + lane_id() / 4);
   Sums sums = {};
   with_formats<FORMATS>(segment.format, [&](auto a, auto b) {
     const u8* second = GATED ? segments.of[1].tiles : segment.tiles;

@@ -1,12 +1,9 @@
-// What the kernels for products share: their arguments, and the way out for their sums.
+// What the kernels for products share: their arguments, and what becomes of their sums.
 //
 // Weights are the 16-row side of the tensor cores, and tokens the other. A warp takes two row
 // tiles: 32 adjacent rows, or when GATED the same 16 rows of the gate and of the up matrix.
 #pragma once
 #include "formats.cuh"
-#if ADDS
-#include "hopper.cuh"
-#endif
 
 constexpr int EIGHTS = TOKENS / 8;
 constexpr int MAX_SEGMENTS = 4;
@@ -44,25 +41,32 @@ struct Arguments {
 // The tokens of a tile.
 struct Tokens {
   int group, start, count;
-  const int* pairs;
+  const int* pairs;  // their rows, unless those follow each other
 
-  INLINE int out_row(int i) const { return ROUTED ? pairs[start + i] : start + i; }
+  INLINE int out_row(int i) const { return ROUTED || pairs ? pairs[start + i] : start + i; }
 
-  // Where token i's activations start, in pieces of 16 bytes. Past `count`, the last token's.
-  INLINE u32 x_piece(const Arguments& a, int i) const {
-    u32 row = out_row(min(i, count - 1)), stride = (u32)a.x.stride / 8;
-    if (ROUTED) return row % (u32)a.x_rows * stride;  // x has a row per token, or per pair
-    return row * stride + group * (((u32)a.units + 3) / 4 * 16);
+  // In x, which has a row per token or per pair. Past `count`, the last token's.
+  INLINE u32 x_row(const Arguments& a, int i) const {
+    u32 row = out_row(min(i, count - 1));
+    return ROUTED ? row % (u32)a.x_rows : row;
+  }
+
+  INLINE u32 first_span(const Arguments& a) const {
+    return ROUTED ? 0 : group * (((u32)a.units + 3) / 4);
   }
 };
 
-INLINE Tokens find_tokens(const Arguments& a, u32 index) {
-  if (ROUTED) {
-    const ExpertTile* own = a.picks.tiles + index;
-    ExpertTile tile = {__ldcg(&own->expert), __ldcg(&own->start), __ldcg(&own->count)};
-    bool due = tile.expert >= (int)a.picks.first_expert && tile.expert < (int)a.picks.end_expert;
-    return {tile.expert, tile.start, due ? tile.count : 0, a.picks.pairs};
-  }
+INLINE ExpertTile expert_tile(const Arguments& a, u32 index) {
+  const ExpertTile* own = a.picks.tiles + index;
+  return {__ldcg(&own->expert), __ldcg(&own->start), __ldcg(&own->count)};
+}
+
+INLINE Tokens routed_tokens(const Arguments& a, ExpertTile tile) {
+  bool due = tile.expert >= (int)a.picks.first_expert && tile.expert < (int)a.picks.end_expert;
+  return {tile.expert, tile.start, due ? tile.count : 0, a.picks.pairs};
+}
+
+INLINE Tokens dense_tokens(const Arguments& a, u32 index) {
   int size = a.tile_tokens, start = index % (u32)a.token_tiles * size;
   return {(int)(index / (u32)a.token_tiles), start, min(size, (int)a.x_rows - start)};
 }
@@ -106,36 +110,20 @@ struct BiasTables {
 struct Biases {
   float2 of[2];
 
-  // `tile` counts through all groups.
-  INLINE Biases(const BiasTables& tables, i64 tile) {
+  // The lane's two pairs of rows, counted through all groups.
+  INLINE Biases(const BiasTables& tables, i64 first, i64 second) {
     UNROLL for (int t = 0; BIASED && t < 2; t++) {
-      of[t] = __ldg(tables.of[t] + 8 * (tile + (GATED ? 0 : t)) + lane_id() / 4);
+      of[t] = __ldg(tables.of[t] + (t ? second : first));
       if (!GATED) of[t].x *= tables.factor, of[t].y *= tables.factor;
     }
   }
 };
 
-INLINE void store_token(const Sums& sums, const Biases& biases, int n, const Arguments& a, int part,
-                        int row, int first_column, float factor) {
-  UNROLL for (int t = 0; t < (GATED ? 1 : 2); t++) {
-    auto value = [&](int half) {
-      auto sum = [&](int tile) {
-        float own = sums[tile][n / 2][2 * half + n % 2];
-        return BIASED ? own + (half ? biases.of[tile].y : biases.of[tile].x) : own;
-      };
-      return (GATED ? activate(ACTIVATION, sum(0), sum(1)) : sum(t)) * factor;
-    };
-    int column = first_column + 16 * t + lane_id() / 4 * 2;
-    float2* floats = (float2*)((float*)a.out + part * a.part_stride + row * a.out_stride + column);
-    u16* halves = ROUTED && !GATED ? (u16*)a.out + row * a.out_stride + column
-                                   : Operand{(u16*)a.out, a.out_stride, a.x.wide}.at(row, column);
-#if ADDS  // Each sum has one addend, so their order is fixed.
-    add_to(floats, make_float2(value(0), value(1)));
-#else
-    if (HALVES)
-      *(u32*)halves = to_half2(value(0), value(1));
-    else
-      *floats = make_float2(value(0), value(1));
-#endif
-  }
+// For the lane's nth token, and one `half` of its `t`th pair of rows. If GATED, the two make one.
+INLINE float finished(const Sums& sums, const Biases& biases, int t, int n, int half) {
+  auto sum = [&](int tile) {
+    float own = sums[tile][n / 2][2 * half + n % 2];
+    return BIASED ? own + (half ? biases.of[tile].y : biases.of[tile].x) : own;
+  };
+  return GATED ? activate(ACTIVATION, sum(0), sum(1)) : sum(t);
 }

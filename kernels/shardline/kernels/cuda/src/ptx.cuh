@@ -101,13 +101,30 @@ INLINE uint4 stream16(const void* p) {
   return r;
 }
 
-// Ask L2 for a range. The whole warp calls this. Hopper's bulk prefetch is slower.
+// For bytes that are read once, and should be the first to leave L2.
+INLINE i64 leave_first() {
+  i64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+INLINE uint4 stream16_once(const void* p) {
+  uint4 r;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+               : "l"(p), "l"(leave_first()));
+  return r;
+}
+
+// Ask L2 for the 64 bytes there.
+INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
+// For a range. The whole warp calls this. Hopper's bulk prefetch is slower.
 template <int BYTES>
 INLINE void prefetch(const u8* p) {
 #pragma unroll
   for (int base = 0; base < BYTES; base += 32 * 64)
-    if (u32 at = base + threadIdx.x % 32 * 64; at < BYTES)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(p + at));
+    if (u32 at = base + threadIdx.x % 32 * 64; at < BYTES) prefetch(p + at);
 }
 
 INLINE u8* dynamic_shared() {
@@ -124,12 +141,9 @@ INLINE void copy16(void* to, const void* from, int valid = 16) {
                : "memory");
 }
 
-// The same for bytes that are read once, and should be the first to leave L2.
 INLINE void copy16_once(void* to, const void* from, int valid) {
-  i64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                   shared_address(to)), "l"(from), "r"(valid), "l"(policy)
+                   shared_address(to)), "l"(from), "r"(valid), "l"(leave_first())
                : "memory");
 }
 

@@ -43,6 +43,9 @@ KERNEL __launch_bounds__(1024)
       held[width / 4 + i] = ((const float4*)gain)[i];
   wait_for_inputs();
 
+#pragma unroll 1
+  for (int column = 4 * blockDim.x + 16 * threadIdx.x; column < width; column += 16 * blockDim.x)
+    prefetch(x.data + row * x.stride + column);  // for the later turns of the next loop
   float squares = 0;
   for (int i = threadIdx.x; i < width / 4; i += blockDim.x) {
     float4 value = x.four_at<1>(row, 4 * i);

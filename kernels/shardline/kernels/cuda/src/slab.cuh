@@ -27,13 +27,15 @@ struct Format {
   static INLINE i64 row_tile_bytes(u32 units) { return (units + 7) / 8 * TILE; }
 };
 
-// Weights are in global memory, unless a kernel has SHARED them.
-template <class T, bool SHARED>
+// Where weights are. If only one block reads them, L2 had better keep other things.
+enum Source { GLOBAL, GLOBAL_ONCE, SHARED };
+
+template <class T, Source FROM>
 INLINE T load_weights(const u8* p) {
-  if constexpr (SHARED)
+  if constexpr (FROM == SHARED)
     return *(const T*)p;
   else if constexpr (sizeof(T) == 16)
-    return stream16(p);
+    return FROM == GLOBAL_ONCE ? stream16_once(p) : stream16(p);
   else
     return __ldg((const T*)p);
 }
@@ -44,11 +46,11 @@ template <int BYTES>
 struct Two {
   uint2 bits;
 
-  template <bool SHARED>
+  template <Source FROM>
   INLINE void load(const u8* p) {
-    if constexpr (BYTES == 4) bits = load_weights<uint2, SHARED>(p);
-    if constexpr (BYTES == 2) bits.x = load_weights<u32, SHARED>(p);
-    if constexpr (BYTES == 1) bits.x = load_weights<u16, SHARED>(p);
+    if constexpr (BYTES == 4) bits = load_weights<uint2, FROM>(p);
+    if constexpr (BYTES == 2) bits.x = load_weights<u32, FROM>(p);
+    if constexpr (BYTES == 1) bits.x = load_weights<u16, FROM>(p);
   }
 
   INLINE u32 operator[](int i) const {
@@ -76,21 +78,21 @@ struct Slab {
     return u;
   }
 
-  template <bool SHARED = false>
+  template <Source FROM = GLOBAL>
   INLINE void load(const u8* row_tile, u32 slab, u32 lane) {
     u32 at = F::slab_offset(slab);
     const u8* p = row_tile + (at + 16 * lane);
     UNROLL for (int i = 0; i < F::WORDS / 2; i++) {
-      uint4 v = load_weights<uint4, SHARED>(p + 512 * i);
+      uint4 v = load_weights<uint4, FROM>(p + 512 * i);
       words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
     }
     if constexpr (F::WORDS % 2) {
-      uint2 v = load_weights<uint2, SHARED>(row_tile + (at + F::CODES - 256 + 8 * lane));
+      uint2 v = load_weights<uint2, FROM>(row_tile + (at + F::CODES - 256 + 8 * lane));
       words[2 * F::WORDS - 2] = v.x, words[2 * F::WORDS - 1] = v.y;
     }
-    scales.template load<SHARED>(row_tile + (at + F::CODES + 2 * F::SCALE_BYTES * lane));
+    scales.template load<FROM>(row_tile + (at + F::CODES + 2 * F::SCALE_BYTES * lane));
     u32 header = F::header_offset(slab) + 2 * F::HEADER_BYTES * (lane / 4);
-    headers.template load<SHARED>(row_tile + header);
+    headers.template load<FROM>(row_tile + header);
   }
 
   static INLINE void store(const typename F::Unit (&units)[2], u8* row_tile, u32 slab, u32 lane) {

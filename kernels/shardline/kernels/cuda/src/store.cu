@@ -1,5 +1,5 @@
 // Norms and turns heads, caches keys and values, and leaves queries as halves: [row][head][width].
-// A warp takes one head of one row through shared memory, where any lane can reach a value's pair.
+// A warp takes heads of one row through shared memory, where any lane can reach a value's pair.
 #include "pages.cuh"
 
 constexpr int WARPS = 4;
@@ -69,26 +69,36 @@ struct Head {
 
 constexpr int OWN_PAIRS = ((LATENT ? KEY_WIDTH - VALUE_WIDTH : KEY_WIDTH) + 63) / 64;  // at most
 
-// DOWN and ACROSS are `Rope.sections`, if there are any.
-INLINE void turn(float* head, const Rope& rope, const float (&frequencies)[OWN_PAIRS],
-                 float magnitude, Place place) {
-  UNROLL for (int n = 0, i = lane_id(); n < OWN_PAIRS; n++, i += 32) {
-    if (i >= (int)rope.pairs) break;
-    int position = place.time;
+// How a lane turns its pairs, in every head of a row.
+struct Turns {
+  float sines[OWN_PAIRS], cosines[OWN_PAIRS];
+
+  // DOWN and ACROSS are `Rope.sections`, if there are any.
+  INLINE Turns(const Rope& rope, float magnitude, Place place) {
+    UNROLL for (int n = 0, i = lane_id(); n < OWN_PAIRS; n++, i += 32) {
+      int position = place.time;
 #ifdef DOWN
-    if (i % 3 == 1 && i / 3 < DOWN) position = place.down;
-    if (i % 3 == 2 && i / 3 < ACROSS) position = place.across;
+      if (i % 3 == 1 && i / 3 < DOWN) position = place.down;
+      if (i % 3 == 2 && i / 3 < ACROSS) position = place.across;
 #endif
-    // The fast sine is exact only near zero, so first take off whole turns, with 2 pi in two parts.
-    float angle = __fmul_rn(position, frequencies[n]), turns = rintf(angle * 0.15915494f);
-    angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
-    float sine = __sinf(angle) * magnitude, cosine = __cosf(angle) * magnitude;
-    int a = rope.adjacent ? 2 * i : i, b = rope.adjacent ? a + 1 : a + rope.pairs;
-    float x = head[a], y = head[b];
-    head[a] = x * cosine - y * sine, head[b] = x * sine + y * cosine;
+      float angle = __fmul_rn(position, i < (int)rope.pairs ? rope.frequencies[i] : 0);
+      // The fast sine is exact only near zero, so first take off whole turns, with 2 pi in two parts.
+      float turns = rintf(angle * 0.15915494f);
+      angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
+      sines[n] = __sinf(angle) * magnitude, cosines[n] = __cosf(angle) * magnitude;
+    }
   }
-  __syncwarp();
-}
+
+  INLINE void apply(float* head, const Rope& rope) const {
+    UNROLL for (int n = 0, i = lane_id(); n < OWN_PAIRS; n++, i += 32) {
+      if (i >= (int)rope.pairs) break;
+      int a = rope.adjacent ? 2 * i : i, b = rope.adjacent ? a + 1 : a + rope.pairs;
+      float x = head[a], y = head[b];
+      head[a] = x * cosines[n] - y * sines[n], head[b] = x * sines[n] + y * cosines[n];
+    }
+    __syncwarp();
+  }
+};
 
 // `place` gives the address of a column.
 template <int WIDTH, class Address>
@@ -137,17 +147,22 @@ INLINE void cache(Rows<WIDTH, BITS> rows, int token, const float* head) {
   }
 }
 
-// blockIdx.x is the row. Warps count through the query heads, then the key heads, then the value
-// heads. When LATENT, a head is [q or k | its turned part], and the turned parts come in `q_turned`
-// and `v`. Without `k`, there are only queries.
+// blockIdx.x is the row. Warps count through runs of RUN query heads, then of key heads, then of
+// value heads. When LATENT, a head is [q or k | its turned part], and the turned parts come in
+// `q_turned` and `v`. Without `k`, there are only queries.
 KERNEL __launch_bounds__(32 * WARPS, VALUE_WIDTH > 256 ? 5 : 8)
     store(u16* queries, Pool pool, Floats q, Floats q_turned, Floats k, Floats v,
           Gains gains, float epsilon, Rope rope, float magnitude, float temperature,
           int heads, const Step* step) {
   __shared__ __align__(16) float held[WARPS][KEY_WIDTH];
   let_next_kernel_start();
-  int row = blockIdx.x, index = blockIdx.y * WARPS + warp_id(), kv_heads = k.data ? pool.heads : 0;
-  bool active = row < step->num_rows && index < heads + kv_heads * (LATENT ? 1 : 2);
+  int row = blockIdx.x, first = (blockIdx.y * WARPS + warp_id()) * RUN;
+  int kv_heads = k.data ? pool.heads : 0;
+  int first_key = (heads + RUN - 1) & -RUN, first_value = first_key + ((kv_heads + RUN - 1) & -RUN);
+  bool query = first < first_key, value = first >= first_value;
+  first -= value ? first_value : query ? 0 : first_key;
+  int end = min(first + RUN, query ? heads : value && LATENT ? 0 : kv_heads);
+  bool active = row < step->num_rows && first < end;
   Row entry = active ? step->rows[row] : Row{};
   int position = entry.position, page = entry.cell / PAGE_TOKENS, token = entry.cell % PAGE_TOKENS;
   if (WINDOW && active) page = window_page(step->sequences[entry.sequence], position / PAGE_TOKENS);
@@ -155,14 +170,11 @@ KERNEL __launch_bounds__(32 * WARPS, VALUE_WIDTH > 256 ? 5 : 8)
 #ifdef DOWN
   if (active && step->places) place = step->places[row];
 #endif
-  bool query = index < heads, value = index >= heads + kv_heads;
-  index -= value ? heads + kv_heads : query ? 0 : heads;
-  float factor = 1, frequencies[OWN_PAIRS];
+  float factor = 1;
   if (temperature && query) factor += temperature * log1pf(position / (int)rope.period);
-  UNROLL for (int n = 0, i = lane_id(); n < OWN_PAIRS; n++, i += 32)
-    frequencies[n] = i < (int)rope.pairs ? rope.frequencies[i] : 0;
   const float* gain = query ? gains.q : value ? gains.v : gains.k;
   Fours<VALUE_WIDTH> own_gains(gain, 1);
+  Turns turns(rope, magnitude, place);
   wait_for_inputs();
   if (!active) return;
 
@@ -170,23 +182,30 @@ KERNEL __launch_bounds__(32 * WARPS, VALUE_WIDTH > 256 ? 5 : 8)
   Floats x = k;
   if (query) x = q;
   if (value) x = v;
-  Head<VALUE_WIDTH> own_head(x, row, index);
+  if (LATENT && query) v = q_turned;
+  UNROLL for (int base = VALUE_WIDTH; base < RUN * VALUE_WIDTH; base += 512)
+    if (int at = first * VALUE_WIDTH + base + 16 * lane_id(); at < end * VALUE_WIDTH)
+      prefetch(x.data + row * x.stride + at);
+#pragma unroll 1
+  for (int index = first; index < (RUN > 1 ? end : first + 1); index++, __syncwarp()) {
+    Head<VALUE_WIDTH> own_head(x, row, index);
 #if LATENT
-  if (query) v = q_turned;
-  Head<KEY_WIDTH - VALUE_WIDTH>(v, row, index).put(head + VALUE_WIDTH, factor, {nullptr, 1}, -1);
+    Head<KEY_WIDTH - VALUE_WIDTH>(v, row, index).put(head + VALUE_WIDTH, factor, {nullptr, 1}, -1);
 #endif
-  own_head.put(head, factor, own_gains, gain ? epsilon : -1);
-  if (value) {
-    if (VALUE_BITS == 16 && entry.ends_chunk) clear_after(pool.values(page, index), token);
-    return cache(pool.values(page, index), token, head);
+    own_head.put(head, factor, own_gains, gain ? epsilon : -1);
+    if (value) {
+      if (VALUE_BITS == 16 && entry.ends_chunk) clear_after(pool.values(page, index), token);
+      cache(pool.values(page, index), token, head);
+      continue;
+    }
+    turns.apply(head + (LATENT ? VALUE_WIDTH : 0), rope);
+    if (KEY_BITS == 4 && !LATENT) spread(head);
+    u16* own = queries + ((i64)row * heads + index) * KEY_WIDTH;
+    if (query)
+      store_halves<KEY_WIDTH>(head, [&](int column) { return own + column; });
+    else
+      cache(pool.keys(page, index), token, head);
   }
-  turn(head + (LATENT ? VALUE_WIDTH : 0), rope, frequencies, magnitude, place);
-  if (KEY_BITS == 4 && !LATENT) spread(head);
-  u16* own = queries + ((i64)row * heads + index) * KEY_WIDTH;
-  if (query)
-    store_halves<KEY_WIDTH>(head, [&](int column) { return own + column; });
-  else
-    cache(pool.keys(page, index), token, head);
 }
 
 // Copies the last scratch pages of long chunks to their rings. blockIdx.y is the head, and a block

@@ -5,6 +5,9 @@
 #include "common.cuh"
 #include "hopper.cuh"
 
+// For a lambda. In a kernel that has any call, the assembler runs products one by one.
+#define INLINED __attribute__((always_inline))
+
 constexpr int GROUP = 128, THREADS = 3 * GROUP, CONSUMER_WARPS = 8;
 
 INLINE int consumer_warp() { return uniform_warp_id() - GROUP / 32; }
