@@ -69,10 +69,10 @@ INLINE void read_slab(uint4 (&x)[4], const uint4* from, bool wanted, bool is_mai
   }
 }
 
-INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
+INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items, int& experts) {
   if (EXPERTS > 1 && (int)p.routes) wait_for_inputs(), route_rows(shared);
-  if (has_layout(p, EACH_EXPERT)) await_experts(shared.chain);
-  Share share(p, shared.chosen);
+  if (has_layout(p, EACH_EXPERT)) experts = await_experts(shared);
+  Share share(p, experts);
   int warp = uniform_warp_id(), row = lane_id() / 4;
   bool all_experts = has_layout(p, ALL_EXPERTS);
   float expert_share = __fdividef(1.f, share.length);  // of a tile
@@ -111,8 +111,7 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items) {
       shared.sums[warp][sum_place(lane_id() % 4 * 2 + i, row)] =
           make_float4(sums[0][i], sums[0][i + 2], sums[1][i], sums[1][i + 2]);
     }
-    __syncwarp();
-    if (lane_id() == 0) shared.summed.arrive();
+    signal(SUMMED, 32 * (WARPS + writers(shared.chain)));
   }
 }
 
@@ -129,7 +128,7 @@ KERNEL __launch_bounds__(768, 1) chain(const __grid_constant__ Chain arguments) 
   if (warp == WARPS + 1) {
     if (lane_id() < SLOTS)
       shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(WARPS);
-    if (lane_id() == 0) shared.summed.init(WARPS), shared.taken.init(writers(arguments));
+    if (lane_id() == 0) shared.taken.init(32 * writers(arguments));
     publish_shared();
   }
   __syncthreads();
@@ -137,9 +136,10 @@ KERNEL __launch_bounds__(768, 1) chain(const __grid_constant__ Chain arguments) 
   const Phase *phase = shared.chain.phases, *end = phase + count;
   if (warp < WARPS) {
     u32 chunk = 0, items = 0;
+    int experts = 0;
 #pragma unroll 1
     for (; phase < end; phase++)
-      multiply(shared, *phase, chunk, items);
+      multiply(shared, *phase, chunk, items, experts);
     wait_for_inputs();
     int pieces = shared.chain.next_mail_bytes / 16;
     for (int i = 32 * (warp * BLOCKS + blockIdx.x) + lane_id(); i < pieces;

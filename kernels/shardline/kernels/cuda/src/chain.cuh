@@ -83,7 +83,7 @@ struct Chosen {
 // The ring of weights follows it. A chunk is up to CHUNK_TILES tiles along one row tile.
 struct __align__(128) Shared {
   float4 sums[WARPS][8 * MOST_ROWS];  // two columns of both row tiles, by `sum_place`
-  Barrier full[SLOTS], empty[SLOTS], summed, taken;
+  Barrier full[SLOTS], empty[SLOTS], taken;
   u32 starts[SLOTS];    // counted through every turn of the ring
   uint2 chunks[SLOTS];  // its place in the ring, and the bit of its format
   Chain chain;
@@ -93,7 +93,7 @@ struct __align__(128) Shared {
 };
 
 constexpr u32 RING_BYTES = (SHARED_BYTES - sizeof(Shared)) / 128 * 128;
-constexpr int ROWS_ROUTED = 1, EXPERTS_LISTED = 2;  // named barriers
+constexpr int ROWS_ROUTED = 1, EXPERTS_LISTED = 2, SUMMED = 3;  // named barriers
 
 template <class... Formats>
 INLINE u32 tile_bytes_of(u32 format) {
@@ -105,7 +105,11 @@ INLINE u32 parity_of(u32 chunk) { return chunk / SLOTS % 2; }
 
 INLINE int writers(const Chain& chain) { return ((int)chain.rows + 3) / 4; }
 INLINE int threads_at_work(const Chain& chain) { return 32 * (FIRST_WRITER + writers(chain)); }
-INLINE void await_experts(const Chain& chain) { meet(EXPERTS_LISTED, threads_at_work(chain)); }
+// Returns how many there are.
+INLINE int await_experts(const Shared& shared) {
+  meet(EXPERTS_LISTED, threads_at_work(shared.chain));
+  return shared.chosen.count;
+}
 // In this order, neither the warps that multiply nor those that write meet in a bank.
 INLINE int sum_place(int row, int pair) { return 8 * row + (pair ^ row & 6); }
 
@@ -119,14 +123,14 @@ struct Share {
   int first, apart, stride = 2 * BLOCKS, end;
   u32 length, groups;  // a row tile is `groups` times `length` tiles long
 
-  INLINE Share(const Phase& p, const Chosen& chosen) {
+  INLINE Share(const Phase& p, int experts) {
     first = blockIdx.x << (int)p.gated, apart = (int)p.gated ? 1 : BLOCKS;
-    end = (int)p.row_tiles * (has_layout(p, EACH_EXPERT) ? chosen.count : 1);
+    end = (int)p.row_tiles * (has_layout(p, EACH_EXPERT) ? experts : 1);
     if (u32 pairs = end / 2; has_layout(p, BY_HEAD)) {
       first = pairs * blockIdx.x / BLOCKS * 2, end = pairs * (blockIdx.x + 1) / BLOCKS * 2;
       apart = 1, stride = 2;
     }
-    length = ((u32)p.units + 7) / 8, groups = has_layout(p, ALL_EXPERTS) ? chosen.count : 1;
+    length = ((u32)p.units + 7) / 8, groups = has_layout(p, ALL_EXPERTS) ? experts : 1;
   }
 };
 

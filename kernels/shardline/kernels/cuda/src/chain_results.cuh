@@ -20,7 +20,7 @@ class Writer {
   int row = (threadIdx.x - 32 * FIRST_WRITER) / 8, pair = lane_id() % 8;
   bool has_row = row < (int)chain.rows;
   float unit = chain.state->units[row], correction = chain.state->corrections[row];
-  u32 items = 0;
+  int experts = 0;
   const Phase* unfinished = nullptr;  // whose squares have yet to be added up
 
   INLINE void finish_norm() {
@@ -76,13 +76,12 @@ class Writer {
   }
 
   INLINE float4 gather() {
-    shared.summed.wait(items++ % 2);
+    meet(SUMMED, 32 * (WARPS + writers(chain)));
     int place = sum_place(row, pair);
     float4 sums[2] = {shared.sums[0][place], shared.sums[1][place]};
     UNROLL for (int w = 2; w < WARPS; w++)
       sums[w % 2] = sums[w % 2] + shared.sums[w][place];
-    __syncwarp();
-    if (lane_id() == 0) shared.taken.arrive();
+    shared.taken.arrive();
     return sums[0] + sums[1];
   }
 
@@ -90,8 +89,8 @@ class Writer {
   INLINE Writer(Shared& shared) : shared(shared), chain(shared.chain), chosen(shared.chosen) {}
 
   INLINE void run(const Phase& p) {
-    if (has_layout(p, EACH_EXPERT)) finish_norm(), await_experts(chain);
-    Share share(p, chosen);
+    if (has_layout(p, EACH_EXPERT)) finish_norm(), experts = await_experts(shared);
+    Share share(p, experts);
     float* floats = p.floats && has_row ? p.floats + row * p.floats_stride : nullptr;
     Operand halves = {p.halves + row * p.halves_stride};
     const float* gain = p.gain;
