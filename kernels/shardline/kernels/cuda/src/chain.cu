@@ -47,6 +47,7 @@ INLINE void route_rows(Shared& shared) {
     float largest = __uint_as_float(__reduce_max_sync(ALL_LANES, size));
     if (made) chosen.choices[row][lane_id()] = {choice.expert, __fdividef(choice.weight, largest)};
     if (lane_id() == 0) chosen.largest[row] = largest;
+    shared.listed.arrive();
   } else {
     signal(ROWS_ROUTED, 32 * FIRST_WRITER);
   }
@@ -128,7 +129,8 @@ KERNEL __launch_bounds__(768, 1) chain(const __grid_constant__ Chain arguments) 
   if (warp == WARPS + 1) {
     if (lane_id() < SLOTS)
       shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(WARPS);
-    if (lane_id() == 0) shared.taken.init(32 * writers(arguments));
+    if (lane_id() == 0)
+      shared.taken.init(32 * writers(arguments)), shared.listed.init(32 * (1 + (int)arguments.rows));
     publish_shared();
   }
   __syncthreads();

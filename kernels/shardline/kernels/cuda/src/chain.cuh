@@ -84,6 +84,7 @@ struct Chosen {
 struct __align__(128) Shared {
   float4 sums[WARPS][8 * MOST_ROWS];  // two columns of both row tiles, by `sum_place`
   Barrier full[SLOTS], empty[SLOTS], taken;
+  Barrier listed;  // once `chosen` is complete
   u32 starts[SLOTS];    // counted through every turn of the ring
   uint2 chunks[SLOTS];  // its place in the ring, and the bit of its format
   Chain chain;
@@ -93,7 +94,7 @@ struct __align__(128) Shared {
 };
 
 constexpr u32 RING_BYTES = (SHARED_BYTES - sizeof(Shared)) / 128 * 128;
-constexpr int ROWS_ROUTED = 1, EXPERTS_LISTED = 2, SUMMED = 3;  // named barriers
+constexpr int ROWS_ROUTED = 1, SUMMED = 2;  // named barriers
 
 template <class... Formats>
 INLINE u32 tile_bytes_of(u32 format) {
@@ -104,10 +105,9 @@ INLINE u32 tile_bytes_of(u32 format) {
 INLINE u32 parity_of(u32 chunk) { return chunk / SLOTS % 2; }
 
 INLINE int writers(const Chain& chain) { return ((int)chain.rows + 3) / 4; }
-INLINE int threads_at_work(const Chain& chain) { return 32 * (FIRST_WRITER + writers(chain)); }
 // Returns how many there are.
-INLINE int await_experts(const Shared& shared) {
-  meet(EXPERTS_LISTED, threads_at_work(shared.chain));
+INLINE int await_experts(Shared& shared) {
+  shared.listed.wait(0);
   return shared.chosen.count;
 }
 // In this order, neither the warps that multiply nor those that write meet in a bank.

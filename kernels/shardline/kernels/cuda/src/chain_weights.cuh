@@ -80,7 +80,7 @@ class Loader {
     }
     if (lane_id() == 0) chosen.count = count;
     __syncwarp();
-    signal(EXPERTS_LISTED, threads_at_work(shared.chain));
+    shared.listed.arrive();
   }
 
  public:
