@@ -129,8 +129,10 @@ KERNEL __launch_bounds__(768, 1) chain(const __grid_constant__ Chain arguments) 
   if (warp == WARPS + 1) {
     if (lane_id() < SLOTS)
       shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(WARPS);
-    if (lane_id() == 0)
-      shared.taken.init(32 * writers(arguments)), shared.listed.init(32 * (1 + (int)arguments.rows));
+    if (lane_id() == 0) {  // Every lane arrives: racecheck does not take one's word for its warp.
+      shared.taken.init(32 * writers(arguments));
+      shared.listed.init(32 * (1 + (int)arguments.rows));
+    }
     publish_shared();
   }
   __syncthreads();

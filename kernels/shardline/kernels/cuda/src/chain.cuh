@@ -84,7 +84,7 @@ struct Chosen {
 struct __align__(128) Shared {
   float4 sums[WARPS][8 * MOST_ROWS];  // two columns of both row tiles, by `sum_place`
   Barrier full[SLOTS], empty[SLOTS], taken;
-  Barrier listed;  // once `chosen` is complete
+  Barrier listed;       // once `chosen` is complete
   u32 starts[SLOTS];    // counted through every turn of the ring
   uint2 chunks[SLOTS];  // its place in the ring, and the bit of its format
   Chain chain;
@@ -105,11 +105,13 @@ INLINE u32 tile_bytes_of(u32 format) {
 INLINE u32 parity_of(u32 chunk) { return chunk / SLOTS % 2; }
 
 INLINE int writers(const Chain& chain) { return ((int)chain.rows + 3) / 4; }
+
 // Returns how many there are.
 INLINE int await_experts(Shared& shared) {
   shared.listed.wait(0);
   return shared.chosen.count;
 }
+
 // In this order, neither the warps that multiply nor those that write meet in a bank.
 INLINE int sum_place(int row, int pair) { return 8 * row + (pair ^ row & 6); }
 

@@ -11,7 +11,7 @@ class Loader {
 
   Shared& shared;
   u32 issued = 0, landed = 0, freed = 0;  // chunks
-  int count = 0;                          // of the experts that were chosen
+  int experts = 0;                        // that were chosen
   bool hurries;                           // with experts, which lie far apart and take longer
   u32 turn = 0, head = 0;                 // where the ring's turn began, and the place in it
 
@@ -71,14 +71,14 @@ class Loader {
   INLINE void list_experts() {
     Chosen& chosen = shared.chosen;
     meet(ROWS_ROUTED, 32 * FIRST_WRITER);
-    count = 0;
+    experts = 0;
     UNROLL for (int i = 0; i < PER_LANE; i++) {
       u32 mask = chosen.takers[32 * i + lane_id()], taken = __ballot_sync(ALL_LANES, mask);
-      int place = count + __popc(taken & (1u << lane_id()) - 1);
+      int place = experts + __popc(taken & (1u << lane_id()) - 1);
       if (mask) chosen.experts[place] = 32 * i + lane_id(), chosen.masks[place] = mask;
-      count += __popc(taken);
+      experts += __popc(taken);
     }
-    if (lane_id() == 0) chosen.count = count;
+    if (lane_id() == 0) chosen.count = experts;
     __syncwarp();
     shared.listed.arrive();
   }
@@ -91,15 +91,15 @@ class Loader {
 
   INLINE void run(const Phase& p) {
     if (has_layout(p, EACH_EXPERT)) list_experts();
-    Share share(p, count);
+    Share share(p, experts);
     bool all_experts = has_layout(p, ALL_EXPERTS);
     u32 length = share.length * share.groups;
     hurries = all_experts || has_layout(p, EACH_EXPERT);
 #pragma unroll 1
     for (int tile = share.first; tile < share.end; tile += share.stride) {
-      int both = tile + share.apart < share.end ? 2 : 1;
+      int count = tile + share.apart < share.end ? 2 : 1;
       Source own = find(p, share, tile), other = own;
-      if (both == 2) other = find(p, share, tile + share.apart);
+      if (count == 2) other = find(p, share, tile + share.apart);
       UNROLL for (int t = 0, column = 16 * tile; t < 2; t++, column += 16 * share.apart)
         if (p.gain && column < (int)p.halves_width) prefetch<64>((const u8*)(p.gain + column));
 #pragma unroll 1
@@ -113,7 +113,7 @@ class Loader {
           run = lane_id() && along ? 0 : min(tiles - lane_id(), share.length - along);
         }
 #pragma unroll 1
-        for (int t = 0; t < both; t++) {
+        for (int t = 0; t < count; t++) {
           Source next = other;
           load(own, tiles, own_tile, run);
           other = own, own = next;
