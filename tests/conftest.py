@@ -9,6 +9,15 @@ from pathlib import Path
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--racecheck", action="store_true", help="suit compute-sanitizer's racecheck")
+
+
+def pytest_configure(config):
+    if config.getoption("racecheck"):
+        config.pluginmanager.import_plugin("tests.support.racecheck")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not any(Path("/dev").glob("nvidia[0-9]*")):

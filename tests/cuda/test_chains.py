@@ -43,12 +43,12 @@ def make(request):
     return partial(CudaBackend, device=EmulatedDevice(HOPPER))
 
 
-def blocks(count, growth=1.0):
+def blocks(count, growth=1.0, width=64):
     """Each multiplies the stream by about `growth`."""
 
     def model(ops):
-        gate, up = (random_matrix(ops, 64, HIDDEN, seed=i, kind=Q.Q8_0) for i in range(2))
-        down = random_matrix(ops, HIDDEN, 64, kind=Q.Q8_0)
+        gate, up = (random_matrix(ops, width, HIDDEN, seed=i, kind=Q.Q8_0) for i in range(2))
+        down = random_matrix(ops, HIDDEN, width, kind=Q.Q8_0)
         norms = [random_norm(ops, HIDDEN, seed) for seed in range(count)]
         norms = [Norm(norm.gain, 1e-12) for norm in norms]
 
@@ -78,6 +78,11 @@ def test_more_phases_than_a_launch_holds_give_the_same_bits_each_time(make):
 
 def test_a_tiny_stream_may_grow_ten_thousandfold_between_norms(make):
     agree(make, blocks(3, growth=1e4), [2])
+
+
+def test_weights_may_fill_the_ring_several_times(make):
+    """They do so with few multiprocessors, as the emulator and `--racecheck` have."""
+    agree(make, blocks(1, width=8192), [3])
 
 
 def recorded(path, target, rows):

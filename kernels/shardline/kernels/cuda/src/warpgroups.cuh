@@ -53,7 +53,8 @@ struct Ring {
   Barrier full[SIZE], empty[SIZE];
 
   INLINE void init(int fillers) {
-    for (int s = 0; s < SIZE; s++) full[s].init(fillers), empty[s].init(CONSUMER_WARPS);
+    for (int s = 0; s < SIZE; s++)
+      full[s].init(fillers), empty[s].init(CONSUMER_WARPS * ARRIVING_LANES);
     publish_shared();
   }
 
@@ -67,6 +68,6 @@ struct Ring {
 
   INLINE void release(u32 stage) {
     __syncwarp();
-    if (lane_id() == 0) empty[stage].arrive();
+    if (lane_id() < ARRIVING_LANES) empty[stage].arrive();
   }
 };
