@@ -43,9 +43,10 @@ def pause(server):
 
 
 def measure(checkout, flags, kill):
-    roots = os.pathsep.join(str(checkout / root) for root in ("services", "workers", "kernels"))
+    roots = [str(checkout / root) for root in ("services", "workers", "kernels")]
+    path = os.pathsep.join([*roots, *filter(None, [os.environ.get("PYTHONPATH")])])
     started = time.monotonic()
-    with Server(*flags, env={"PYTHONPATH": roots}, echo=False) as server:
+    with Server(*flags, env={"PYTHONPATH": path}, echo=False) as server:
         figures = {"ready": time.monotonic() - started, "CPU": cpu_seconds(server)}
         server.client.post("/completion", json={"prompt": "Hi", "n_predict": 1}).raise_for_status()
         figures["first token"] = time.monotonic() - started

@@ -20,7 +20,7 @@ def few_multiprocessors(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def all_lanes_arrive(monkeypatch):
-    """`common.cuh` says why."""
+    """`warpgroups.cuh` says why."""
     usual, macro = compiler.source_of, "#define ARRIVING_LANES 32\n"
     monkeypatch.setattr(compiler, "source_of", lambda *what: macro + usual(*what))
 

@@ -104,7 +104,7 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items, int
         if (done + 4 * warp < units)
           multiply_slab<FORMATS>(sums[t], own.y, shared.ring() + own.x, warp, x);
         __syncwarp();
-        if (lane_id() < ARRIVING_LANES) shared.empty[slot].arrive();
+        if (lane_id() == 0) shared.empty[slot].arrive();
       }
     }
     shared.taken.wait(~items++ % 2);
@@ -128,7 +128,7 @@ KERNEL __launch_bounds__(768, 1) chain(const __grid_constant__ Chain arguments) 
     ((u32*)&shared.chosen)[i] = 0;
   if (warp == WARPS + 1) {
     if (lane_id() < SLOTS)
-      shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(WARPS * ARRIVING_LANES);
+      shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(WARPS);
     if (lane_id() == 0) {  // Every lane arrives: racecheck does not take one's word for its warp.
       shared.taken.init(32 * writers(arguments));
       shared.listed.init(32 * (1 + (int)arguments.rows));

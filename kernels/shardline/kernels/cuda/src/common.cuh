@@ -16,12 +16,6 @@ INLINE int warp_id() { return threadIdx.x / 32; }
 // registers.
 INLINE int uniform_warp_id() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
 
-// One lane tells a barrier in memory that its whole warp is done. Racecheck does not follow that
-// order through `__syncwarp`, so its runs have all 32 arrive.
-#ifndef ARRIVING_LANES
-#define ARRIVING_LANES 1
-#endif
-
 // The place of a half in a tile that `wgmma` can read. It is made of pieces of 8 rows by 64 columns,
 // in which each row permutes its eights by its number, so that no column lies in one bank.
 template <int WIDTH>

@@ -48,6 +48,12 @@ struct Cursor {
   }
 };
 
+// One lane releases a stage for its warp. Here racecheck misses the `__syncwarp` that orders the
+// other lanes' reads before that, so its runs have all 32 arrive.
+#ifndef ARRIVING_LANES
+#define ARRIVING_LANES 1
+#endif
+
 template <int SIZE>
 struct Ring {
   Barrier full[SIZE], empty[SIZE];
