@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A background job ignores SIGINT, and so would every program that tests end with it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("racecheck"):
         config.pluginmanager.import_plugin("tests.support.racecheck")
 
