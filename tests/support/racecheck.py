@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from shardline.kernels.cuda import compiler
 from shardline.kernels.cuda.backend import CudaBackend
 from shardline.kernels.cuda.target import Target
 
@@ -16,13 +15,6 @@ def few_multiprocessors(monkeypatch):
     """Rings then turn on small matrices. And the tool takes host memory for each block."""
     whole = Target.of
     monkeypatch.setattr(Target, "of", lambda *card: replace(whole(*card), multiprocessors=8))
-
-
-@pytest.fixture(autouse=True)
-def all_lanes_arrive(monkeypatch):
-    """`warpgroups.cuh` says why."""
-    usual, macro = compiler.source_of, "#define ARRIVING_LANES 32\n"
-    monkeypatch.setattr(compiler, "source_of", lambda *what: macro + usual(*what))
 
 
 @pytest.fixture(autouse=True)

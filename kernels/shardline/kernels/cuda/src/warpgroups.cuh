@@ -48,19 +48,13 @@ struct Cursor {
   }
 };
 
-// One lane releases a stage for its warp. Here racecheck misses the `__syncwarp` that orders the
-// other lanes' reads before that, so its runs have all 32 arrive.
-#ifndef ARRIVING_LANES
-#define ARRIVING_LANES 1
-#endif
-
 template <int SIZE>
 struct Ring {
   Barrier full[SIZE], empty[SIZE];
 
   INLINE void init(int fillers) {
     for (int s = 0; s < SIZE; s++)
-      full[s].init(fillers), empty[s].init(CONSUMER_WARPS * ARRIVING_LANES);
+      full[s].init(fillers), empty[s].init(32 * CONSUMER_WARPS);
     publish_shared();
   }
 
@@ -72,8 +66,6 @@ struct Ring {
 
   INLINE void await(Cursor<SIZE> at) { full[at.stage].wait(at.parity); }
 
-  INLINE void release(u32 stage) {
-    __syncwarp();
-    if (lane_id() < ARRIVING_LANES) empty[stage].arrive();
-  }
+  // Every lane arrives. That costs no more than one for its warp, and racecheck can follow it.
+  INLINE void release(u32 stage) { empty[stage].arrive(); }
 };
