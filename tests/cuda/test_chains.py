@@ -102,6 +102,14 @@ def test_all_between_two_attentions_is_one_launch(architecture, tmp_path):
     assert kernels[kernels.index("store") :] == ["store", "attend", "merge", "chain"] * 3
 
 
+@pytest.mark.parametrize(
+    ("hidden", "rows", "chained"), [(2304, 2, True), (2304, 4, False), (3584, 8, True)]
+)
+def test_a_width_that_idles_warps_is_chained_for_two_rows_only(hidden, rows, chained, tmp_path):
+    path = write_model(tmp_path / "model.gguf", layers=1, hidden=hidden)
+    assert ("chain" in {call.kernel for call in recorded(path, H100, rows)}) == chained
+
+
 def test_under_mps_no_kernel_needs_the_whole_card(tmp_path):
     calls = recorded(write_model(tmp_path / "model.gguf"), replace(H100, alone=False), 1)
     assert "product" in (kernels := {call.kernel for call in calls}) and "chain" not in kernels

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardline.kernels.backend import Router
-from shardline.kernels.cuda.chain import MOST_PHASES, Chain, Layout, Phase
+from shardline.kernels.cuda.chain import MOST_PHASES, MOST_ROWS, Chain, Layout, Phase
 from shardline.kernels.cuda.launch import Argument, Call, Launch, Module, round_up
 from shardline.kernels.cuda.matrix import TILE_WEIGHTS
 from shardline.kernels.cuda.target import Target
@@ -16,6 +16,7 @@ from shardline.kernels.cuda.tensors import NO_FLOATS, SPAN, Floats, Operand, Ori
 from shardline.kernels.cuda.tuning import Tuning
 
 _THREADS = 32 * 19
+_ROUND = 16 * SPAN  # columns that its warps multiply at once
 _MOST_MATRICES = 4
 _STATE_BYTES = 256
 _BOXES = 3
@@ -26,6 +27,12 @@ _NO_PHASE = (0,) * (25 + len(NO_FLOATS)), (_NO_MATRIX,) * _MOST_MATRICES
 def mail_bytes(hidden: int) -> int:
     """A box holds eight rows' experts, if a row's are up to 16 times as wide as the stream."""
     return _STATE_BYTES + _BOXES * (max(hidden, 2048) << 11)
+
+
+def most_rows_for(hidden: int) -> int:
+    """Where long rows of weights leave a quarter of its warps idle, a chain multiplies slowly.
+    With more than two tokens, and so more experts, that outweighs the launches that it saves."""
+    return 2 if _ROUND < hidden <= 0.75 * round_up(hidden, _ROUND) else MOST_ROWS
 
 
 @dataclass
@@ -41,10 +48,13 @@ class _Box:
 
 
 class ChainLauncher:
-    def __init__(self, target: Target, tuning: Tuning, mail: Vector, step: int) -> None:
+    def __init__(
+        self, target: Target, tuning: Tuning, mail: Vector, step: int, most_rows: int
+    ) -> None:
         """`mail` has `mail_bytes`, and begins with a `State`."""
         self._target, self._tuning, self.state, self._step = target, tuning, mail.ptr, step
         self._box_bytes = (mail.size - _STATE_BYTES) // _BOXES
+        self.most_rows = most_rows
 
     def launches(self, recorded: Sequence[Call | Chain]) -> list[Call]:
         chains = [each for each in recorded if isinstance(each, Chain)]

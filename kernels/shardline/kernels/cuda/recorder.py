@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import cast
 
-from shardline.kernels.cuda.chain import MOST_ROWS, Chain, Phase
+from shardline.kernels.cuda.chain import Chain, Phase
 from shardline.kernels.cuda.chain_launches import ChainLauncher
 from shardline.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
 from shardline.kernels.cuda.target import Target
@@ -50,7 +50,7 @@ class Recorder:
 
     def is_chained(self, rows: int) -> bool:
         """Whether they go to `chain.cu`."""
-        return self.chains is not None and rows <= MOST_ROWS
+        return self.chains is not None and rows <= self.chains.most_rows
 
     def maker_of(self, x: Floats) -> Chain | None:
         """The chain that has just made `x`, if it can write it as halves too."""

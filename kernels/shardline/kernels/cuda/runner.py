@@ -18,7 +18,7 @@ from shardline.kernels.backend import Forward, Norm
 from shardline.kernels.batch import Batch, Limits, Outputs
 from shardline.kernels.caches import CacheSizes, Region
 from shardline.kernels.cuda.attention import Attention
-from shardline.kernels.cuda.chain_launches import ChainLauncher, mail_bytes
+from shardline.kernels.cuda.chain_launches import ChainLauncher, mail_bytes, most_rows_for
 from shardline.kernels.cuda.deltanet import DeltaNet
 from shardline.kernels.cuda.launch import Call, Launch
 from shardline.kernels.cuda.moves import MOVES, Mover
@@ -66,7 +66,7 @@ class Runner:
         self._tables = StepTables(device, 4 * limits.step_tokens * limits.picture_parts * hidden)
         step, chains = self._tables.pointer, None
         if self._mail:
-            chains = ChainLauncher(device.target, tuning, self._mail, step)
+            chains = ChainLauncher(device.target, tuning, self._mail, step, most_rows_for(hidden))
         self._recorder = Recorder(device.target, step, tuning, chains)
         self._residual = Residual(self._recorder)
         self._products = Products(self._recorder, tuning)
