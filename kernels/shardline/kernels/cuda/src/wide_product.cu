@@ -141,11 +141,11 @@ INLINE void consume(Shared& shared, Cursor<STAGES>& at, const Arguments& a, cons
                     float scale, const BiasTables& tables) {
   Targets targets;
   auto find_targets = [&]() INLINED {
-    UNROLL for (int i = 0; i < BANDS; i++)
+    UNROLL for (int i = 0; i < ROUNDS; i++)
       targets.rows[i] = item.tokens.out_row(min(32 * i + lane_id(), item.tokens.count - 1));
   };
   auto before_last_slab = [&]() INLINED {
-    UNROLL for (int i = 0; i < BANDS; i++)
+    UNROLL for (int i = 0; i < ROUNDS; i++)
       targets.weights[i] = weight_of(a, targets.rows[i]);
   };
   if (ROUTED) find_targets();  // ahead of their use, since each takes a trip to memory

@@ -6,7 +6,7 @@
 #pragma once
 #include "wide_items.cuh"
 
-constexpr int BANDS = TOKENS / 32;
+constexpr int ROUNDS = TOKENS / 32;
 
 // Where the lane finds the two rows of its `t`th product, and which two of that row tile they are.
 INLINE int own_slot(int t) {
@@ -19,8 +19,8 @@ INLINE int own_pair(int t) {
 
 // A lane knows these of every 32nd token.
 struct Targets {
-  u32 rows[BANDS];
-  float weights[BANDS];
+  u32 rows[ROUNDS];
+  float weights[ROUNDS];
 };
 
 // An expert's last halves are in plain order, and all others wide.
@@ -59,21 +59,21 @@ INLINE void store_sums(const Sums& sums, const Arguments& a, const Item& item,
   int column = item.segment.first_column + 16 * (ROUTED ? tile : among_all) + 2 * own_pair(0);
   int count = item.tokens.count, own_count = tile < row_tiles ? count : 0;
   Biases biases(tables, 8 * among_all + own_pair(0), 8 * among_all + own_pair(1));
-  UNROLL for (int band = 0; band < BANDS; band++) {
-    if (32 * band >= count) break;
+  UNROLL for (int round = 0; round < ROUNDS; round++) {
+    if (32 * round >= count) break;
     uint4 bits[8];
     u32 rows[8];
     UNROLL for (int i = 0; i < 8; i++) {
       float factor = scale;
-      if (ROUTED && !GATED) factor *= __shfl_sync(ALL_LANES, targets.weights[band], own_token(i));
-      rows[i] = __shfl_sync(ALL_LANES, targets.rows[band], own_token(i));
-      bits[i] = results(sums, biases, 8 * band + i, factor);
+      if (ROUTED && !GATED) factor *= __shfl_sync(ALL_LANES, targets.weights[round], own_token(i));
+      rows[i] = __shfl_sync(ALL_LANES, targets.rows[round], own_token(i));
+      bits[i] = results(sums, biases, 8 * round + i, factor);
     }
     // Or else each token's arithmetic moves into its branch, where it waits for the one before.
     UNROLL for (int i = 0; i < 8; i++)
       HALVES ? pin(bits[i].x) : pin(bits[i]);
     UNROLL for (int i = 0; i < 8; i++)
-      if (32 * band + own_token(i) < own_count)
+      if (32 * round + own_token(i) < own_count)
         put(result_at(a, item.part, rows[i], column), bits[i]);
   }
 }
