@@ -68,6 +68,12 @@ def test_a_bias_chooses_but_does_not_weigh(subject):
     check(subject, experts(12, 4, [Q.F16] * 3, 32, sigmoid=True, bias=bias), 12, FLOAT_ERROR)
 
 
+def test_popular_experts_may_need_more_tiles_than_the_grid_has(subject):
+    bias = np.float32([2] * 3 + [0] * 29)  # four tiles each, beside one for most others
+    model = experts(32, 5, [Q.F16] * 3, 32, sigmoid=True, bias=bias)
+    check(subject, model, 32, FLOAT_ERROR, prompts([32]))
+
+
 def test_outputs_past_65504_stay_finite(subject):
     model = experts(4, 2, (Q.Q4_K, Q.Q4_K, Q.Q8_0), 64, gain=400)
     assert abs(check(subject, model, 4, 2 * subject.quantized_error)).max() > 65504

@@ -13,7 +13,6 @@ from shardline.kernels.cuda.attention import Pages, PageShape, Queries
 from shardline.kernels.cuda.chain import Phase, Routing
 from shardline.kernels.cuda.drafting import Journal, Trail
 from shardline.kernels.cuda.matrix import Matrix, load_matrix
-from shardline.kernels.cuda.picks import Picks
 from shardline.kernels.cuda.router import route
 from shardline.kernels.cuda.rows import add_features, gated_norm, group_norm, look_up, soft_cap
 from shardline.kernels.cuda.runner import Runner
@@ -259,43 +258,33 @@ class CudaBackend(Runner):
     def gated_norm(self, x: Floats, norm: Norm, gate: Floats) -> Operand:
         return gated_norm(self._recorder, x, norm, gate)
 
-    def route(self, frame: Frame, logits: Floats, router: Router) -> Picks | Routing:
-        return route(self._recorder, self._products, logits, router, self._routers_arrived.ptr)
+    def route(self, frame: Frame, logits: Floats, router: Router) -> Routing:
+        return Routing(logits, router)
 
     def add_experts(
-        self,
-        frame: Frame,
-        x: Operand,
-        picks: Picks | Routing,
-        gate: Matrix,
-        up: Matrix,
-        down: Matrix,
+        self, frame: Frame, x: Operand, picks: Routing, gate: Matrix, up: Matrix, down: Matrix
     ) -> None:
         self._residual.make_room(frame.hidden)
         stacks = gate, up, down
-        if isinstance(picks, Routing):
+        if self._recorder.is_chained(x.rows):
             self._products.chained_experts(x, picks, stacks, frame.hidden, adds=True)
             return
-        out = self._products.expert_results(x, picks, stacks, self._residual.arena)
-        self._products.experts(x, picks, *stacks, out)
+        x, made = route(self._recorder, self._products, x, picks)
+        out = self._products.expert_results(x, made, stacks, self._residual.arena)
+        self._products.experts(x, made, *stacks, out)
         self._residual.add(out, rows=x.rows)
 
     def branch_experts(
-        self,
-        frame: Frame,
-        x: Operand,
-        picks: Picks | Routing,
-        gate: Matrix,
-        up: Matrix,
-        down: Matrix,
+        self, frame: Frame, x: Operand, picks: Routing, gate: Matrix, up: Matrix, down: Matrix
     ) -> Floats:
         self._residual.settle(frame.hidden)
-        if isinstance(picks, Routing):
+        if self._recorder.is_chained(x.rows):
             out = self._residual.arena.floats(x.rows, down.rows)
             self._products.chained_experts(x, picks, (gate, up, down), out, adds=False)
             return out
-        out = self._residual.arena.floats(x.rows, down.rows, picks.used)
-        self._products.experts(x, picks, gate, up, down, out)
+        x, made = route(self._recorder, self._products, x, picks)
+        out = self._residual.arena.floats(x.rows, down.rows, made.used)
+        self._products.experts(x, made, gate, up, down, out)
         return out
 
     def soft_cap(self, logits: Floats, cap: float) -> None:

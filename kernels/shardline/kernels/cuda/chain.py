@@ -22,7 +22,7 @@ class Layout(IntEnum):
 
 @dataclass(frozen=True)
 class Routing:
-    """Picks that a chain has yet to make."""
+    """Picks that have yet to be made, by a chain or by `router.py`."""
 
     logits: Floats
     router: Router

@@ -40,13 +40,15 @@ def direct_grid(
     streams: tuple[int, ...],
     slabs: int,
     may_split: bool,
+    first_trips: int,
     most_warps: int,
     processors: int,
 ) -> Grid:
     """The warps per stream and the splits that a rough model of the device finds fastest.
 
     A multiprocessor holds `most_warps`. Too few warps leave it waiting for memory, and a few
-    blocks more than fit at once cost a whole further wave.
+    blocks more than fit at once cost a whole further wave. A block of a later wave makes
+    `first_trips` to memory before it loads weights.
     """
 
     def time(grid: Grid) -> float:
@@ -58,7 +60,8 @@ def direct_grid(
             busiest = ceil_div(grid.size, processors) * own_slabs * _MULTIPROCESSOR_TIME
             total = max(memory_time, busiest, block_time) + block_time / 16
         else:
-            total = max(memory_time, waves * (block_time + _WARP_TIME)) + block_time / 2
+            wave_time = block_time + first_trips * _WARP_TIME
+            total = max(memory_time, waves * wave_time) + block_time / 2
         return total + grid.splits * _SPLIT_TIME
 
     choices = (

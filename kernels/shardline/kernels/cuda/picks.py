@@ -15,10 +15,12 @@ class Picks:
     rows: int
     used: int
     max_tiles: int
+    usual_tiles: int  # if a tile holds most experts' rows
     tile_tokens: int
     experts: range  # that a product covers
     foretold: bool = False  # whether the kernel before the product has waited for these
 
     @property
     def argument(self) -> tuple[int, ...]:
-        return self.tiles, self.pairs, self.weights, self.experts.start, self.experts.stop
+        experts = self.experts.start, self.experts.stop
+        return self.tiles, self.pairs, self.weights, *experts, self.max_tiles

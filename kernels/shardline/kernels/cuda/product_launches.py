@@ -60,7 +60,7 @@ class Product:
             first_column = sum(earlier.padded_rows for earlier in matrices[:i])
             place = self.formats.index(matrix.format), sum(grid.blocks[:i]), first_column
             segments[i] = matrix.pointer, matrix.row_tiles, *place
-        routing = self.picks.argument if self.picks else (0, 0, 0, 0, 0)
+        routing = self.picks.argument if self.picks else (0,) * 6
         inputs = x.argument, x.rows, matrices[0].units, grid.tokens, ceil_div(x.rows, grid.tokens)
         return (
             (*inputs, out.pointer, out.stride, out.rows * out.stride, routing),

@@ -38,7 +38,7 @@ class Products:
     def expert_tile_tokens(self, rows: int, fair_share: float) -> int:
         """Room for half as many again as an expert's fair share, which few exceed."""
         tokens = min(math.ceil(1.5 * fair_share), rows)
-        if self._has_wide_experts(rows, fair_share):
+        if self.has_wide_experts(rows, fair_share):
             return self.launch.wide_tokens(tokens)
         return self._tile_tokens(tokens)
 
@@ -124,7 +124,7 @@ class Products:
     ) -> Floats | Operand:
         """Room for `experts`. Many are halves in plain order, which only the stream reads."""
         down = stacks[-1]
-        if self._has_wide_experts(x.rows, x.rows * picks.used / down.groups):
+        if self.has_wide_experts(x.rows, x.rows * picks.used / down.groups):
             return arena.operand(picks.used * x.rows, down.rows, _GATED_SCALE)
         return arena.floats(x.rows, down.rows, picks.used)
 
@@ -138,19 +138,12 @@ class Products:
         out: Floats | Operand,
     ) -> None:
         """`out` has a part per choice."""
-        if x.wide and not self._has_wide_experts(x.rows, x.rows * picks.used / gate.groups):
-            x = self._reordered(x)
         inner = self._inner(x, gate.rows, picks.used)
         self._routed(x, picks, [gate, up], inner)
         self._routed(inner, replace(picks, foretold=True), [down], out)
 
-    def _has_wide_experts(self, rows: int, fair_share: float) -> bool:
+    def has_wide_experts(self, rows: int, fair_share: float) -> bool:
         return self._recorder.is_wide(rows) and fair_share >= self._tuning.wide_least_expert_tokens
-
-    def _reordered(self, x: Operand) -> Operand:
-        out = self._recorder.arena.operand(x.rows, x.width, x.scale)
-        self._recorder.by_fours("reorder", x, out.argument, x.argument, x.width)
-        return out
 
     def _tile_tokens(self, tokens: int) -> int:
         """The tile for a matrix that this many tokens go through."""
@@ -210,7 +203,8 @@ class Products:
             return wide_grid(*shape, self._tuning.wide_most_tokens, self._multiprocessors)
         tokens = picks.tile_tokens if picks else self._tile_tokens(x.rows)
         tiles = picks.max_tiles if picks else segments[0].groups * ceil_div(x.rows, tokens)
-        work = tiles, streams, segments[0].slabs, may_split
+        work = streams, segments[0].slabs, may_split
         if tokens > DIRECT_TOKENS:
-            return staged_grid(tokens, *work, self._tuning, self._multiprocessors)
-        return direct_grid(*work, most_warps(segments), self._multiprocessors)
+            return staged_grid(tokens, tiles, *work, self._tuning, self._multiprocessors)
+        tiles, trips = (picks.usual_tiles, 2) if picks else (tiles, 1)
+        return direct_grid(tiles, *work, trips, most_warps(segments), self._multiprocessors)

@@ -75,7 +75,6 @@ class Runner:
         self._sampler = Sampler(device, self._recorder, limits, self._last_samples)
         most_rows = Bucket.of(Bucket.most_rows(limits), True, limits).rows
         self._hidden = device.allocate(4 * most_rows * hidden)
-        self._routers_arrived = device.allocate(4)
         self._mover = Mover(device.copier, limits)
         self._scratch: list[Any] = []
         self._layers: list[Call] | None = None  # once the head is being recorded

@@ -180,17 +180,6 @@ INLINE T block_reduce(T x, Op op, T neutral) {
   return warp_reduce(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : neutral, op);
 }
 
-// Whether every other block has passed this point. `arrived` is left at zero for the next launch.
-INLINE bool is_last_block(u32* arrived) {
-  if (gridDim.x > 1) __threadfence();
-  __syncthreads();
-  if (gridDim.x == 1) return true;
-  bool last =
-      __syncthreads_or(threadIdx.x == 0 && atomicInc(arrived, gridDim.x - 1) == gridDim.x - 1);
-  __threadfence();
-  return last;
-}
-
 // An integer with the order of the float, and back.
 INLINE u32 ordered(float x) {
   u32 bits = __float_as_uint(x + 0.f);  // -0 becomes +0

@@ -13,6 +13,17 @@ struct Letter {
   u32* arrived;
 };
 
+// Whether every other block has passed this point. `arrived` is left at zero for the next launch.
+INLINE bool is_last_block(u32* arrived) {
+  if (gridDim.x > 1) __threadfence();
+  __syncthreads();
+  if (gridDim.x == 1) return true;
+  bool last =
+      __syncthreads_or(threadIdx.x == 0 && atomicInc(arrived, gridDim.x - 1) == gridDim.x - 1);
+  __threadfence();
+  return last;
+}
+
 // The rows that the CPU computes: the batch's, its outputs', or else their pairs sorted by expert.
 struct Places {
   const Step* step;

@@ -184,6 +184,28 @@ INLINE void store(const Sums& sums, const Biases& biases, const Arguments& a, co
   }
 }
 
+INLINE void multiply_tile(const Arguments& args, const Segments& segments, const Tokens& tokens,
+                          float scale, const BiasTables& tables) {
+  if (tokens.count <= 0) return wait_for_inputs();
+  Segment segment = find_segment(segments, blockIdx.y);
+  int block = blockIdx.y - segment.first_block;
+  int own_tile = (STAGED ? block * WARPS + uniform_warp_id() : block) * (GATED ? 1 : 2);
+  // A warp past the last row still helps to stage activations.
+  bool spare = own_tile >= segment.row_tiles;
+  i64 tile = tokens.group * segment.row_tiles + (spare ? 0 : own_tile);
+
+  Biases biases(tables, 8 * tile + lane_id() / 4, 8 * (tile + !GATED) + lane_id() / 4);
+  Sums sums = {};
+  with_formats<FORMATS>(segment.format, [&](auto a, auto b) {
+    const u8* second = GATED ? segments.of[1].tiles : segment.tiles;
+    multiply<decltype(a), decltype(b)>(sums, args, tokens, segment.tiles, tile, second,
+                                       tile + !GATED);
+  });
+  if constexpr (!STAGED) gather(sums);
+  if (spare || (!STAGED && warp_id() > 0)) return;
+  store(sums, biases, args, tokens, segment.first_column + 16 * (ROUTED ? own_tile : tile), scale);
+}
+
 // The first `bytes` of every expert's first `row_tiles`, shared among the first `blocks`.
 struct Likely {
   i64 experts, row_tiles, bytes, blocks;
@@ -213,25 +235,16 @@ KERNEL __launch_bounds__(32 * WARPS, 1)
   // it starts. So it too loads weights while it waits.
   if (ROUTED && !FORETOLD) wait_for_inputs();
   let_next_kernel_start();
-  Tokens tokens =
-      ROUTED ? routed_tokens(args, expert_tile(args, blockIdx.x)) : dense_tokens(args, blockIdx.x);
-  if (tokens.count <= 0) return wait_for_inputs();
-
-  Segment segment = find_segment(segments, blockIdx.y);
-  int block = blockIdx.y - segment.first_block;
-  int own_tile = (STAGED ? block * WARPS + uniform_warp_id() : block) * (GATED ? 1 : 2);
-  // A warp past the last row still helps to stage activations.
-  bool spare = own_tile >= segment.row_tiles;
-  i64 tile = tokens.group * segment.row_tiles + (spare ? 0 : own_tile);
-
-  Biases biases(tables, 8 * tile + lane_id() / 4, 8 * (tile + !GATED) + lane_id() / 4);
-  Sums sums = {};
-  with_formats<FORMATS>(segment.format, [&](auto a, auto b) {
-    const u8* second = GATED ? segments.of[1].tiles : segment.tiles;
-    multiply<decltype(a), decltype(b)>(sums, args, tokens, segment.tiles, tile, second,
-                                       tile + !GATED);
-  });
-  if constexpr (!STAGED) gather(sums);
-  if (spare || (!STAGED && warp_id() > 0)) return;
-  store(sums, biases, args, tokens, segment.first_column + 16 * (ROUTED ? own_tile : tile), scale);
+  // Blocks without a tile take time too. So a grid for 8 tokens is as wide as experts usually need,
+  // and its blocks go on to any further tiles.
+#pragma unroll 1
+  for (u32 index = blockIdx.x;; __syncthreads()) {
+    Tokens tokens =
+        ROUTED ? routed_tokens(args, expert_tile(args, index)) : dense_tokens(args, index);
+    index += gridDim.x;
+    bool may_go_on = ROUTED && !STAGED && index < (u32)args.picks.max_tiles;
+    int next_count = may_go_on ? expert_tile(args, index).count : 0;
+    multiply_tile(args, segments, tokens, scale, tables);
+    if (!next_count) return;
+  }
 }

@@ -26,6 +26,7 @@ struct Picks {
   const int* pairs;
   const float* weights;           // by pair, or null
   i64 first_expert, end_expert;  // the tiles of others are skipped
+  i64 max_tiles;
 };
 
 struct Arguments {

@@ -75,15 +75,6 @@ KERNEL narrow(Operand out, Floats x, int width, int head_size, float scale) {
   if (column < width) out.set_four(row, place, x.four_at(row, column) * scale);
 }
 
-// From a wide Operand to one that is not. A thread per four values.
-KERNEL reorder(Operand out, Operand x, int width) {
-  let_next_kernel_start();
-  wait_for_inputs();
-  int row = blockIdx.x, column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-  if (column >= width) return;
-  *(uint2*)out.at(row, column) = make_uint2(*(u32*)x.at(row, column), *(u32*)x.at(row, column + 2));
-}
-
 // The activation of gate and up, times scale. A thread per four values.
 KERNEL gate(Operand out, Floats gate, Floats up, int width, float scale, int activation) {
   let_next_kernel_start();
