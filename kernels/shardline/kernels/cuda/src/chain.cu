@@ -104,7 +104,7 @@ INLINE void multiply(Shared& shared, const Phase& p, u32& chunk, u32& items, int
         if (done + 4 * warp < units)
           multiply_slab<FORMATS>(sums[t], own.y, shared.ring() + own.x, warp, x);
         __syncwarp();
-        if (lane_id() == 0) shared.empty[slot].arrive();
+        shared.empty[slot].arrive();
       }
     }
     shared.taken.wait(~items++ % 2);
@@ -127,9 +127,10 @@ KERNEL __launch_bounds__(768, 1) chain(const __grid_constant__ Chain arguments) 
   for (int i = threadIdx.x; EXPERTS > 1 && i < sizeof(Chosen) / 4; i += THREADS)
     ((u32*)&shared.chosen)[i] = 0;
   if (warp == WARPS + 1) {
+    // Every lane arrives: racecheck does not take one's word for its warp.
     if (lane_id() < SLOTS)
-      shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(WARPS);
-    if (lane_id() == 0) {  // Every lane arrives: racecheck does not take one's word for its warp.
+      shared.full[lane_id()].init(CHUNK_TILES), shared.empty[lane_id()].init(32 * WARPS);
+    if (lane_id() == 0) {
       shared.taken.init(32 * writers(arguments));
       shared.listed.init(32 * (1 + (int)arguments.rows));
     }
